@@ -1,0 +1,43 @@
+"""The failures Stoker expects. Each knows the errno a reader sees and the reason a status shows."""
+
+import errno
+
+
+class StokerError(Exception):
+    """A failure whose message is one line for a person: it names the cause and holds no credential."""
+
+    errno = errno.EIO
+
+    @property
+    def reason(self) -> str:
+        return type(self).__name__
+
+
+class BadInput(StokerError, ValueError):
+    """Something a user wrote cannot work. It is a ValueError so that validators may let it through."""
+
+    errno = errno.EINVAL
+
+
+class NotFound(StokerError):
+    """A bucket, folder, dataset or snapshot does not exist. Missing names are answers, not errors."""
+
+
+class VersionGone(StokerError):
+    """The version of an object that a reader is pinned to was replaced or deleted."""
+
+    errno = errno.ESTALE
+
+
+class AccessDenied(StokerError):
+    """The store refused the credentials, or there are none."""
+
+
+class Unavailable(StokerError):
+    """A temporary failure: the same request may work later."""
+
+
+def from_reason(reason: str, message: str) -> StokerError:
+    """Rebuild an error that crossed a process boundary."""
+    kinds = {kind.__name__: kind for kind in StokerError.__subclasses__()}
+    return kinds.get(reason, StokerError)(message)

@@ -1,0 +1,39 @@
+"""The records that sources, the catalog and the worker hand to each other."""
+
+from msgspec import Struct
+
+
+class StoredObject(Struct, frozen=True, array_like=True, gc=False):
+    """One version of an object. `key` is relative to its source's root and is never normalised."""
+
+    key: str
+    size: int
+    version: str
+    mtime_ns: int
+
+
+class Entry(Struct, frozen=True, array_like=True, gc=False):
+    """A file or directory in a dataset's tree.
+
+    `id` is 16 bytes that stand for this version of this path. It names the cache files, so none needs invalidating.
+    """
+
+    name: str
+    size: int
+    mtime_ns: int
+    id: bytes
+
+    @property
+    def is_dir(self) -> bool:
+        return self.size == DIRECTORY
+
+
+DIRECTORY = -1
+"""The size of an entry that is a directory."""
+
+
+class LeftOut(Struct, frozen=True):
+    """A key that the tree cannot show."""
+
+    key: str
+    reason: str

@@ -1,0 +1,1 @@
+"""The worker: lists sources, and fills and evicts the cache."""

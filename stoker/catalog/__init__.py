@@ -1,0 +1,1 @@
+"""The file tree of a dataset, and its snapshots."""

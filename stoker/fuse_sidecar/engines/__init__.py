@@ -1,0 +1,1 @@
+"""Engines translate between the kernel and the file system, and decide nothing."""

@@ -1,0 +1,1 @@
+"""Reconcilers, the webhook and the objects they render."""

@@ -1,0 +1,1 @@
+"""Object stores: paged listings and reads pinned to a version."""
