@@ -10,7 +10,8 @@ class StokerError(Exception):
 
     @property
     def reason(self) -> str:
-        return type(self).__name__
+        """The name of the nearest kind in this module."""
+        return next((kind for kind in type(self).__mro__ if kind.__module__ == __name__), StokerError).__name__
 
 
 class BadInput(StokerError, ValueError):
@@ -35,6 +36,10 @@ class AccessDenied(StokerError):
 
 class Unavailable(StokerError):
     """A temporary failure: the same request may work later."""
+
+
+class CacheFull(StokerError):
+    """The cache has no room for something that cannot bypass it."""
 
 
 def from_reason(reason: str, message: str) -> StokerError:

@@ -34,6 +34,8 @@ class RuntimeConfig(_Config, frozen=True, kw_only=True):
     tiers: Annotated[tuple[TierConfig, ...], Meta(min_length=1, max_length=1)]
     token: str = ""
     """The bearer token of the HTTP API. Without one, the API answers only health checks."""
+    keep_unlisted: bool = False
+    """Whether the caches of Datasets that are not configured stay until their space is needed, or go at once."""
 
     def __repr__(self) -> str:
         return f"RuntimeConfig(tiers={self.tiers})"

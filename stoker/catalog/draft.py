@@ -1,0 +1,187 @@
+"""Writing a snapshot.
+
+Listing pages arrive from the scan and from readers' requests, in any order and more than once, while the store may be
+changing. The rule that keeps a mount still is that the first answer is final: a name that was looked up is `settled`
+(a missing one has an `_ABSENT` row), a directory that was read is `listed`, and no later page changes either.
+"""
+
+import contextlib
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+
+from stoker.api.objects import DIRECTORY, LeftOut, StoredObject
+from stoker.catalog.names import directory_id, object_id, objection, split
+from stoker.catalog.tree import FORMAT, Summary, Tree
+
+_ABSENT = -2
+_HIDDEN = "a directory has the same name"
+_SCHEMA = f"""
+    PRAGMA user_version = {FORMAT};
+    CREATE TABLE summary (json BLOB NOT NULL);
+    CREATE TABLE dirs (id INTEGER PRIMARY KEY, prefix TEXT NOT NULL UNIQUE, listed INTEGER NOT NULL DEFAULT 0);
+    CREATE TABLE entries (
+        dir INTEGER, name TEXT, size INTEGER, mtime INTEGER, object BLOB, version TEXT, settled INTEGER DEFAULT 0,
+        PRIMARY KEY (dir, name)
+    ) WITHOUT ROWID;
+    CREATE TABLE left_out (key TEXT PRIMARY KEY, reason TEXT) WITHOUT ROWID;
+    INSERT INTO dirs (prefix) VALUES ('');
+"""
+
+
+class _Directory(NamedTuple):
+    id: int
+    listed: bool
+
+
+class Added(NamedTuple):
+    id: bytes
+    size: int
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path)
+    # The journal covers a killed process. After a power cut no mount is left to need the draft.
+    db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;")
+    return db
+
+
+class Draft(Tree):
+    @classmethod
+    def create(cls, path: Path, summary: Summary) -> Self:
+        db = _connect(path)
+        db.executescript(_SCHEMA)
+        with db:
+            db.execute("INSERT INTO summary VALUES (?)", (msgspec.json.encode(summary),))
+        return cls(db)
+
+    @classmethod
+    def resume(cls, path: Path) -> Self:
+        return cls(_connect(path))
+
+    def add(
+        self, objects: Iterable[StoredObject], prefixes: Iterable[str] = (), left_out: Iterable[LeftOut] = ()
+    ) -> list[Added]:
+        """Take in a listing page, and return the files that are new."""
+        by_directory: dict[str, dict[str, StoredObject]] = defaultdict(dict)
+        for stored in objects:
+            prefix, name = split(stored.key)
+            by_directory[prefix][name] = stored
+        with self._transaction():
+            for prefix in prefixes:
+                self._directory(prefix)
+            for item in left_out:
+                self._leave_out(item.key, item.reason)
+            return [added for prefix, named in by_directory.items() for added in self._add_files(prefix, named)]
+
+    def has_directory(self, prefix: str) -> bool:
+        return self._existing(prefix) is not None
+
+    def is_listed(self, prefix: str) -> bool:
+        directory = self._existing(prefix)
+        return directory is not None and directory.listed
+
+    def mark_listed(self, prefix: str) -> None:
+        with self._db:
+            self._db.execute("UPDATE dirs SET listed = 1 WHERE prefix = ?", (prefix,))
+
+    def subdirectories(self, prefix: str) -> list[str]:
+        rows = self._db.execute(
+            "SELECT name FROM dirs JOIN entries ON dir = id WHERE prefix = ? AND size = ?", (prefix, DIRECTORY)
+        )
+        return [f"{prefix}{name}/" for (name,) in rows]
+
+    def is_settled(self, path: str) -> bool:
+        """Whether `lookup` gives the final answer. The parent must be a directory."""
+        row = self._db.execute(
+            "SELECT listed OR settled OR size = ? FROM dirs LEFT JOIN entries ON dir = id AND name = ?"
+            " WHERE prefix = ?",
+            (DIRECTORY, *reversed(split(path))),
+        ).fetchone()
+        return bool(row and row[0])
+
+    def settle(self, path: str) -> None:
+        """Make what is known of `path` final, even if that is nothing."""
+        with self._db:
+            self._db.execute(
+                "INSERT INTO entries (dir, name, size, settled) SELECT id, ?, ?, 1 FROM dirs WHERE prefix = ?"
+                " ON CONFLICT DO UPDATE SET settled = 1",
+                (split(path)[1], _ABSENT, split(path)[0]),
+            )
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        before = msgspec.structs.replace(self.summary)
+        try:
+            with self._db:
+                yield
+                self._db.execute("UPDATE summary SET json = ?", (msgspec.json.encode(self.summary),))
+        except BaseException:
+            self.summary = before
+            raise
+
+    def _add_files(self, prefix: str, named: dict[str, StoredObject]) -> list[Added]:
+        if (marker := named.pop("", None)) and marker.size:
+            self._leave_out(marker.key, "it ends in a slash but is not empty")
+        directory = self._directory(prefix)
+        bad_prefix = next(filter(None, (objection("", name) for name in prefix.split("/")[:-1])), None)
+        for name in list(named):
+            if reason := bad_prefix or objection(prefix, name):
+                self._leave_out(named.pop(name).key, reason)
+        if directory is None or directory.listed:
+            return []
+        for name, size in self._db.execute(
+            "SELECT name, size FROM entries WHERE dir = ? AND name IN (SELECT value FROM json_each(?))",
+            (directory.id, msgspec.json.encode(list(named)).decode()),
+        ).fetchall():
+            known = named.pop(name)
+            if size == DIRECTORY:
+                self._leave_out(known.key, _HIDDEN)
+        source = self.summary.source
+        rows = [
+            (directory.id, name, stored.size, stored.mtime_ns, object_id(source, stored), stored.version)
+            for name, stored in named.items()
+        ]
+        self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
+        self.summary.files += len(rows)
+        self.summary.total_bytes += sum(row[2] for row in rows)
+        return [Added(row[4], row[2]) for row in rows]
+
+    def _existing(self, prefix: str) -> _Directory | None:
+        row = self._db.execute("SELECT id, listed FROM dirs WHERE prefix = ?", (prefix,)).fetchone()
+        return _Directory(*row) if row else None
+
+    def _directory(self, prefix: str) -> _Directory | None:
+        """The directory at `prefix`, made with its ancestors if need be, unless it cannot or may no longer exist."""
+        missing = []
+        while (directory := self._existing(prefix)) is None:
+            prefix, name = split(prefix[:-1])
+            missing.append((prefix, name))
+        for prefix, name in reversed(missing):
+            if objection(prefix, name) or directory.listed or not self._vacate(directory, prefix, name):
+                return None
+            self._db.execute(
+                "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, NULL, 0)",
+                (directory.id, name, DIRECTORY, self.summary.started_ns, directory_id(prefix + name)),
+            )
+            made = self._db.execute("INSERT INTO dirs (prefix) VALUES (?)", (f"{prefix}{name}/",))
+            directory = _Directory(made.lastrowid or 0, False)
+        return directory
+
+    def _vacate(self, parent: _Directory, prefix: str, name: str) -> bool:
+        """Whether a directory may take this name. A file that has it is hidden, unless a reader has seen it."""
+        row = self._db.execute("SELECT size, settled FROM entries WHERE dir = ? AND name = ?", (parent.id, name))
+        for size, settled in row.fetchall():
+            if settled:
+                return False
+            self._leave_out(prefix + name, _HIDDEN)
+            self.summary.files -= 1
+            self.summary.total_bytes -= size
+        return True
+
+    def _leave_out(self, key: str, reason: str) -> None:
+        self.summary.left_out += self._db.execute("INSERT OR IGNORE INTO left_out VALUES (?, ?)", (key, reason)).rowcount

@@ -1,0 +1,123 @@
+"""The parts of the kernel's FUSE protocol that Stoker speaks (include/uapi/linux/fuse.h)."""
+
+import fcntl
+import os
+from enum import IntEnum, IntFlag
+from struct import Struct
+
+from stoker.api.errors import StokerError
+from stoker.protocol.keeper_messages import Connection
+
+MAJOR, MINOR = 7, 40
+MAX_READ = 1 << 20
+MAX_WRITE = 1 << 16
+REQUEST_BUFFER = MAX_WRITE + 4096
+RESENT = 1 << 63
+"""Set in the `unique` of a request that the kernel sends for the second time."""
+
+
+class Op(IntEnum):
+    LOOKUP = 1
+    FORGET = 2
+    GETATTR = 3
+    OPEN = 14
+    READ = 15
+    STATFS = 17
+    RELEASE = 18
+    GETXATTR = 22
+    LISTXATTR = 23
+    INIT = 26
+    OPENDIR = 27
+    RELEASEDIR = 29
+    INTERRUPT = 36
+    DESTROY = 38
+    IOCTL = 39
+    BATCH_FORGET = 42
+    READDIRPLUS = 44
+
+
+class Feature(IntFlag):
+    ASYNC_READ = 1 << 0
+    DO_READDIRPLUS = 1 << 13
+    ASYNC_DIO = 1 << 15
+    PARALLEL_DIROPS = 1 << 18
+    MAX_PAGES = 1 << 22
+    INIT_EXT = 1 << 30
+    PASSTHROUGH = 1 << 37
+    HAS_RESEND = 1 << 39
+
+
+OPEN_KEEP_CACHE, OPEN_CACHE_DIR, OPEN_NO_FLUSH, OPEN_PASSTHROUGH = 2, 8, 32, 128
+
+IN_HEADER = Struct("<IIQQ16x")  # length, opcode, unique, node id
+OUT_HEADER = Struct("<IiQ")  # length, negated errno, unique
+_ATTR = "QQQqqqIIIIIIIIII"  # inode, size, blocks, 3 times, their nanoseconds, mode, links, uid, gid, rdev, blksize, flags
+ATTR_OUT = Struct(f"<Q8x{_ATTR}")  # seconds valid
+ENTRY_OUT = Struct(f"<Q8xQQ8x{_ATTR}")  # node id, seconds the name and the attributes are valid
+NO_ENTRY_OUT = Struct(f"<16xQ{ENTRY_OUT.size - 24}x")  # seconds the absence is valid
+DIRENT = Struct("<QQII")  # inode, offset of the next entry, name length, type
+OPEN_REPLY = Struct("<IiQQIi")  # OUT_HEADER, then handle, flags, backing id
+READ_IN = Struct("<QQI")  # handle, offset, size
+STATFS_OUT = Struct("<QQQQQIII28x")  # blocks, free, available, files, free files, block size, name length, fragment
+XATTR = Struct("<I4x")  # size, in both directions
+U32, U64, FORGET_ONE = Struct("<I"), Struct("<Q"), Struct("<QQ")
+
+_INIT_IN = Struct("<IIIII")  # major, minor, read-ahead, flags, more flags
+_INIT_OUT = Struct("<IIIIHHIIHHII24x")
+_BACKING_MAP = Struct("<i12x")
+_BACKING_OPEN, _BACKING_CLOSE = 0x4010E501, 0x4004E502
+_NOTIFY_RESEND = 7
+_BACKGROUND_REQUESTS = 256
+_STACK_DEPTH = 2  # lets the cache be on overlayfs, at the price that the mount cannot be an overlay's lower layer
+
+
+def answer_init(device: int, passthrough: bool) -> Connection:
+    """Answer the first request of a new mount. A server could be killed half-way, and nothing resends INIT."""
+    request = os.read(device, REQUEST_BUFFER).ljust(IN_HEADER.size + _INIT_IN.size, b"\0")
+    _, opcode, unique, _ = IN_HEADER.unpack_from(request)
+    major, minor, _, low, high = _INIT_IN.unpack_from(request, IN_HEADER.size)
+    if opcode != Op.INIT or major != MAJOR or minor < 23:
+        raise StokerError(f"the kernel speaks FUSE {major}.{minor}, and Stoker needs 7.23 (Linux 3.15) or later")
+    offered = low | high << 32
+    agreed = offered & sum(Feature) & ~(0 if passthrough else Feature.PASSTHROUGH.value)
+    body = _INIT_OUT.pack(
+        MAJOR,
+        MINOR,
+        MAX_READ,
+        agreed & 0xFFFFFFFF,
+        _BACKGROUND_REQUESTS,
+        _BACKGROUND_REQUESTS * 3 // 4,
+        MAX_WRITE,
+        1,
+        MAX_READ // os.sysconf("SC_PAGE_SIZE"),
+        0,
+        agreed >> 32,
+        _STACK_DEPTH,
+    )
+    os.write(device, OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique) + body)
+    return Connection(
+        passthrough=bool(agreed & Feature.PASSTHROUGH) and may_register(device),
+        resend=bool(agreed & Feature.HAS_RESEND),
+    )
+
+
+def resend(device: int) -> None:
+    """Ask again for the requests that a dead server read and never answered."""
+    os.write(device, OUT_HEADER.pack(OUT_HEADER.size, _NOTIFY_RESEND, 0))
+
+
+def may_register(device: int) -> bool:
+    """Whether this process has the privilege for passthrough. The kernel checks that before the descriptor."""
+    try:
+        register(device, -1)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
+
+
+def register(device: int, fd: int) -> int:
+    return fcntl.ioctl(device, _BACKING_OPEN, bytearray(_BACKING_MAP.pack(fd)))
+
+
+def unregister(device: int, backing_id: int) -> None:
+    fcntl.ioctl(device, _BACKING_CLOSE, U32.pack(backing_id))

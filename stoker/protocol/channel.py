@@ -1,0 +1,197 @@
+"""Calls and notices in both directions over a Unix packet socket, with descriptors attached.
+
+A packet is MessagePack: `[number, message]`. A call has a positive number, its reply the same number negated, and a
+notice zero. The other end may be untrusted, so everything it can make this end hold is bounded.
+"""
+
+import asyncio
+import itertools
+import logging
+import os
+import socket
+from array import array
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from stoker.api.errors import StokerError, Unavailable, from_reason
+from stoker.protocol.descriptor import Descriptor
+
+log = logging.getLogger(__name__)
+
+MAX_PACKET = 192 * 1024
+MAX_DESCRIPTORS = 2
+MAX_IN_HAND = 1024
+"""Calls being handled at once; past it, the socket is not read."""
+MAX_UNSENT = 32 * 1024 * 1024
+"""Bytes queued for an end that does not read; past it, the channel closes."""
+_DESCRIPTOR_WEIGHT = MAX_UNSENT // 256
+_CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+_buffer = memoryview(bytearray(MAX_PACKET))  # shared, as a packet is decoded before anything else runs
+
+
+class Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    reason: str
+    message: str
+
+
+class Parcel(NamedTuple):
+    message: Message
+    descriptors: Sequence[Descriptor] = ()
+
+
+class Disconnected(Unavailable):
+    """The other end went away. The call may or may not have run."""
+
+
+Handler = Callable[[Parcel], Awaitable[Parcel | Message | None]]
+M = TypeVar("M", bound=Message)
+
+
+def expect(parcel: Parcel, kind: type[M]) -> M:
+    if not isinstance(parcel.message, kind):
+        raise StokerError(f"expected {kind.__name__}, got {type(parcel.message).__name__}")
+    return parcel.message
+
+
+async def refuse(parcel: Parcel) -> None:
+    raise StokerError(f"{type(parcel.message).__name__} is not accepted here")
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, incoming: Any, handler: Handler = refuse) -> None:
+        """`incoming` is the union of the message types that the other end may send."""
+        self._socket = sock
+        self._decoder = msgspec.msgpack.Decoder(tuple[int, incoming | Done | Failed])
+        self._handler = handler
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, asyncio.Future[Parcel]] = {}
+        self._in_hand: set[asyncio.Task[None]] = set()
+        self._unsent: deque[tuple[bytes, Sequence[Descriptor]]] = deque()
+        self._unsent_weight = 0
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self._receive)
+
+    async def call(self, message: Message, *descriptors: Descriptor) -> Parcel:
+        if self.closed.done():
+            raise Disconnected("the connection is closed")
+        number = next(self._numbers)
+        reply = self._calls[number] = self._loop.create_future()
+        try:
+            self._send(number, Parcel(message, descriptors))
+            parcel = await reply
+        finally:
+            del self._calls[number]
+        if isinstance(parcel.message, Failed):
+            raise from_reason(parcel.message.reason, parcel.message.message)
+        return parcel
+
+    def notify(self, message: Message) -> None:
+        self._send(0, Parcel(message))
+
+    def close(self) -> None:
+        if not self.closed.done():
+            self.detach()
+
+    def detach(self) -> Descriptor:
+        """Stop using the socket and return it, still connected."""
+        self.closed.set_result(None)
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._unsent.clear()
+        for task in self._in_hand:
+            task.cancel()
+        for reply in self._calls.values():
+            if not reply.done():
+                reply.set_exception(Disconnected("the connection was closed"))
+        return Descriptor(self._socket.detach())
+
+    def _receive(self) -> None:
+        try:
+            size, control, _, _ = self._socket.recvmsg_into([_buffer], _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC)
+            descriptors = [
+                Descriptor(fd) for _, kind, data in control if kind == socket.SCM_RIGHTS for fd in array("i", data)
+            ]
+            if not size:
+                return self.close()
+            number, message = self._decoder.decode(_buffer[:size])
+        except BlockingIOError:
+            return None
+        except OSError:
+            return self.close()
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            log.warning("closing a connection that sent a malformed message: %s", error)
+            return self.close()
+        if number >= 0:
+            task = self._loop.create_task(self._handle(number, Parcel(message, descriptors)))
+            task.add_done_callback(self._handled)
+            self._in_hand.add(task)
+            if len(self._in_hand) == MAX_IN_HAND:
+                self._loop.remove_reader(self._socket.fileno())
+        elif (reply := self._calls.get(-number)) and not reply.done():
+            reply.set_result(Parcel(message, descriptors))
+        return None
+
+    def _handled(self, task: asyncio.Task[None]) -> None:
+        if len(self._in_hand) == MAX_IN_HAND and not self.closed.done():
+            self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._in_hand.remove(task)
+
+    async def _handle(self, number: int, parcel: Parcel) -> None:
+        try:
+            reply = await self._handler(parcel) or Done()
+        except StokerError as error:
+            reply = Failed(error.reason, str(error)[:2000])
+        except Exception as error:
+            log.exception("handling %s failed", type(parcel.message).__name__)
+            reply = Failed(StokerError.__name__, f"internal error: {type(error).__name__}")
+        if number:
+            self._send(-number, reply if isinstance(reply, Parcel) else Parcel(reply))
+
+    def _send(self, number: int, parcel: Parcel) -> None:
+        if self.closed.done():
+            return
+        packet = msgspec.msgpack.encode((number, parcel.message))
+        if self._unsent or not self._try_send(packet, parcel.descriptors):
+            if not self._unsent:
+                self._loop.add_writer(self._socket.fileno(), self._flush)
+            self._unsent.append((packet, parcel.descriptors))
+            self._unsent_weight += _weight(packet, parcel.descriptors)
+            if self._unsent_weight > MAX_UNSENT:
+                log.warning("closing a connection that does not read its replies")
+                self.close()
+
+    def _flush(self) -> None:
+        while self._unsent and self._try_send(*self._unsent[0]) and not self.closed.done():
+            self._unsent_weight -= _weight(*self._unsent.popleft())
+        if not self._unsent and not self.closed.done():
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _try_send(self, packet: bytes, descriptors: Sequence[Descriptor]) -> bool:
+        """False if the packet has to wait."""
+        fds = array("i", [descriptor.fd for descriptor in descriptors])
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+        try:
+            self._socket.sendmsg([packet], control, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            log.debug("closing a connection: %s", os.strerror(error.errno or 0))
+            self.close()
+        return True
+
+
+def _weight(packet: bytes, descriptors: Sequence[Descriptor]) -> int:
+    return len(packet) + _DESCRIPTOR_WEIGHT * len(descriptors)

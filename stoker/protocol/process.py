@@ -1,0 +1,59 @@
+"""How each of Stoker's long-running processes starts and stops."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+from stoker.api.errors import BadInput, StokerError
+
+_background: set[asyncio.Task[Any]] = set()
+
+
+def run(role: str, main: Coroutine[Any, Any, None]) -> None:
+    """Run `main` until it ends or SIGINT or SIGTERM cancels it. An expected failure is one line and exit status 1."""
+
+    async def until_signalled() -> None:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
+    try:
+        _set_log_level(os.environ.get("STOKER_LOG", "warning"))
+        uvloop.run(until_signalled())
+    except StokerError as error:
+        main.close()
+        sys.exit(f"stoker: {error}")
+
+
+def _set_log_level(name: str) -> None:
+    level = logging.getLevelNamesMapping().get(name.strip().upper())
+    if level is None:
+        raise BadInput(f"STOKER_LOG is {name!r}: use debug, info, warning or error")
+    logging.getLogger("stoker").setLevel(level)  # ours alone, as the SDKs log credentials at debug level
+
+
+def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    """Start a task that nobody awaits: it is kept from the garbage collector, and its failure is logged."""
+    task = asyncio.get_running_loop().create_task(work)
+    _background.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[Any]) -> None:
+    _background.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        logging.getLogger(__name__).error("a background task failed", exc_info=error)

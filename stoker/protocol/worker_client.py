@@ -1,0 +1,31 @@
+"""A keeper's side of the worker's socket."""
+
+import asyncio
+from pathlib import Path
+
+from stoker.api.errors import Unavailable
+from stoker.protocol.channel import Channel, expect
+from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.sockets import connect
+from stoker.protocol.worker_messages import Attach, Attached, FromWorker
+
+ATTACH_SECONDS = 30
+
+
+async def attach_to(worker_socket: Path, attach: Attach) -> tuple[Attached, Descriptor]:
+    """A connection that is tied to one snapshot of one Dataset, ready to be handed to a server."""
+    channel = Channel(connect(worker_socket), FromWorker)
+    try:
+        async with asyncio.timeout(ATTACH_SECONDS):
+            attached = expect(await channel.call(attach), Attached)
+        if channel.closed.done():
+            raise Unavailable("the worker hung up")
+        return attached, channel.detach()
+    except TimeoutError:
+        raise Unavailable(f"the worker did not answer within {ATTACH_SECONDS} s") from None
+    finally:
+        channel.close()
+
+
+async def describe(worker_socket: Path, attach: Attach) -> Attached:
+    return (await attach_to(worker_socket, attach))[0]

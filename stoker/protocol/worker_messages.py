@@ -1,0 +1,135 @@
+"""What is said on a worker's socket.
+
+Only keepers can reach that socket. A keeper connects, sends `Attach`, and hands the connection to its server, which
+can therefore ask about one snapshot of one Dataset and nothing else. Paths are relative and the root is empty.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from stoker.api.objects import Entry
+from stoker.protocol.channel import Message
+from stoker.protocol.status import DatasetStatus, PreloadProgress
+
+PROTOCOL = 1
+LISTING_PAGE = 256
+MAX_IDS = 4096
+
+TreePath = Annotated[str, Meta(max_length=4096)]
+ObjectId = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Index = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class Attach(Message, frozen=True, kw_only=True):
+    dataset: str
+    snapshot: str = ""
+    """Empty for the newest."""
+    reader: str = ""
+    protocol: int = PROTOCOL
+
+
+class Attached(Message, frozen=True):
+    snapshot: str
+    cache_dirs: list[str]
+
+
+class Hello(Message, frozen=True):
+    """The server's first call. From here on the worker may send it `Sealed` and `Evicted`."""
+
+    protocol: int = PROTOCOL
+
+
+class Serving(Message, frozen=True):
+    snapshot: str
+    cache_dirs: int
+    sealed: bool
+
+
+class Sealed(Message, frozen=True):
+    """The snapshot's file can now be opened."""
+
+
+class Lookup(Message, frozen=True):
+    path: TreePath
+
+
+class Found(Message, frozen=True):
+    entry: Entry | None
+
+
+class ListDir(Message, frozen=True):
+    """`LISTING_PAGE` entries in name order: those after the name `after`, less the first `skip`."""
+
+    path: TreePath
+    after: TreePath
+    skip: Index
+
+
+class Listing(Message, frozen=True):
+    entries: list[Entry]
+
+
+class Fetch(Message, frozen=True):
+    """Answered by `Located`, or by `InMemory` when the cache cannot hold the block or `in_memory` asks for it."""
+
+    path: TreePath
+    id: ObjectId
+    block: Index
+    in_memory: bool = False
+
+
+class Located(Message, frozen=True):
+    cache_dir: int
+    name: str
+    offset: int
+
+
+class InMemory(Message, frozen=True):
+    """Comes with a descriptor that holds the block."""
+
+
+class Reading(Message, frozen=True):
+    """The server found this block by itself; the worker may want to read ahead."""
+
+    path: TreePath
+    id: ObjectId
+    block: Index
+
+
+class Opened(Message, frozen=True):
+    """Hits, which the worker does not otherwise see."""
+
+    ids: Annotated[list[ObjectId], Meta(max_length=MAX_IDS)]
+
+
+class Evicted(Message, frozen=True):
+    """Files of these objects were unlinked. The server answers once it has let go of them."""
+
+    ids: list[ObjectId]
+
+
+class AskStatus(Message, frozen=True):
+    pass
+
+
+class Status(Message, frozen=True):
+    dataset: DatasetStatus
+    cache_size: int
+    cache_used: int
+    pid: int
+
+
+class Preload(Message, frozen=True):
+    """Starts a preload if the token is new. A preload that nobody asks about for a few seconds stops."""
+
+    path: TreePath
+    token: Annotated[str, Meta(max_length=255)]
+
+
+class Preloading(Message, frozen=True):
+    progress: PreloadProgress
+
+
+ToWorker = Attach | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Preload
+FromWorker = Attached | Serving | Sealed | Found | Listing | Located | InMemory | Evicted | Status | Preloading
