@@ -1,0 +1,98 @@
+"""A folder on this machine, or on a network file system mounted here."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from stoker.api.errors import BadInput
+from stoker.api.objects import LeftOut, StoredObject
+from stoker.sources.blocking import BlockingStore, Item
+from stoker.sources.settings import Settings
+from stoker.sources.store import Store, gone
+
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
+
+
+def connect(settings: Settings) -> tuple[Store, str]:
+    path = settings.rest
+    if settings.scheme:
+        host, _, below = path.partition("/")
+        if host not in ("", "localhost"):
+            raise BadInput("a file URI takes an absolute path, as in file:///data")
+        path = "/" + unquote(below)
+    root = os.path.abspath(os.path.expanduser(path)).strip("/")
+    if _printable(root) != root:
+        raise BadInput("the folder's path is not valid UTF-8")
+    return LocalStore(), root
+
+
+class LocalStore(BlockingStore):
+    name = "file://"
+
+    def _scan(self, prefix: str) -> Iterator[Item]:
+        above = _folders_down_to(Path("/" + prefix))
+        with os.scandir("/" + prefix) as entries:
+            for entry in entries:
+                key = prefix + entry.name
+                if not key.isascii() and _printable(key) != key:
+                    yield LeftOut(_printable(key), "its name is not valid UTF-8")
+                    continue
+                try:
+                    yield _classify(key, entry.stat(), above)
+                except OSError as error:
+                    if error.errno not in _LEADS_NOWHERE:
+                        raise
+                    if entry.is_symlink():
+                        yield LeftOut(key, f"it is a link that cannot be followed: {error.strerror}")
+                    elif error.errno != errno.ENOENT:  # otherwise it was deleted a moment ago
+                        yield LeftOut(key, f"it cannot be examined: {error.strerror}")
+
+    def _look_up(self, key: str) -> Item:
+        path = "/" + key
+        try:
+            status = os.stat(path)
+        except PermissionError:
+            if not os.path.islink(path):
+                raise
+            return LeftOut(key, "it is a link that cannot be followed")
+        return _classify(key, status, _folders_down_to(Path(path).parent) if stat.S_ISDIR(status.st_mode) else set())
+
+    def _read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+        # Without O_NONBLOCK, a pipe that took the file's place would block this thread for good.
+        descriptor = os.open("/" + stored.key, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if _version(os.fstat(descriptor)) == stored.version:
+                data = os.pread(descriptor, length, offset)
+                if _version(os.fstat(descriptor)) == stored.version:
+                    return data
+        finally:
+            os.close(descriptor)
+        raise gone(stored)
+
+
+def _classify(key: str, status: os.stat_result, above: set[tuple[int, int]]) -> Item:
+    if stat.S_ISREG(status.st_mode):
+        return StoredObject(key, status.st_size, _version(status), status.st_mtime_ns)
+    if not stat.S_ISDIR(status.st_mode):
+        return LeftOut(key, "it is a socket, pipe or device")
+    if (status.st_dev, status.st_ino) in above:
+        return LeftOut(key, "it is a link to a folder above it")
+    if not os.access("/" + key, os.R_OK | os.X_OK, effective_ids=True):
+        return LeftOut(key, "it is a folder that cannot be read")
+    return key + "/"
+
+
+def _version(status: os.stat_result) -> str:
+    # Copying tools restore mtime, but none can restore ctime. The device number differs between NFS clients.
+    return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+
+
+def _folders_down_to(folder: Path) -> set[tuple[int, int]]:
+    return {(status.st_dev, status.st_ino) for status in map(os.stat, (folder, *folder.parents))}
+
+
+def _printable(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -1,0 +1,41 @@
+"""From a source's configuration to a Source."""
+
+from importlib import import_module
+
+from stoker.api.errors import BadInput
+from stoker.api.source_config import SourceConfig
+from stoker.sources.base import Source
+from stoker.sources.rooted import RootedSource
+from stoker.sources.settings import Settings
+
+UNTRUSTED_SCHEMES = ("s3", "s3a", "oss", "gs", "gcs", "az", "abfs", "abfss", "webhdfs", "swebhdfs", "http", "https")
+"""The schemes that can be used without the worker's own files, identity or settings."""
+
+_MODULES = {
+    **dict.fromkeys(("", "file"), "local"),
+    **dict.fromkeys(("s3", "s3a", "oss"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure_blob"),
+    **dict.fromkeys(("webhdfs", "swebhdfs"), "webhdfs"),
+    **dict.fromkeys(("http", "https"), "web"),
+}
+_EXTRAS = {"azure": "azure", "pyarrow": "hdfs"}
+
+
+def open_source(config: SourceConfig) -> Source:
+    """Contacts no store, and imports only what the scheme needs. Raises BadInput."""
+    settings = Settings.parse(config)
+    if not settings.trusted and settings.scheme not in UNTRUSTED_SCHEMES:
+        what = f"{settings.scheme}://" if settings.scheme else "a local path"
+        raise BadInput(
+            f"{what} would use the worker's own files or identity, which only an administrator can allow; "
+            f"use one of {', '.join(UNTRUSTED_SCHEMES)}"
+        )
+    try:
+        store, root = import_module(f"stoker.sources.{_MODULES.get(settings.scheme, 'any_fsspec')}").connect(settings)
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        raise BadInput(f"{settings.scheme}:// needs Stoker's {extra} extra: pip install '.[{extra}]'") from None
+    return RootedSource(store, root, settings.secrets)

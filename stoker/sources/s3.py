@@ -1,0 +1,168 @@
+"""S3 and its dialects, over plain aiohttp: this is the hot path, and an SDK call costs several times the CPU."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+from urllib.parse import quote, unquote
+
+from aiohttp import ClientResponse
+
+from stoker.api.errors import AccessDenied, NotFound, StokerError, Unavailable
+from stoker.api.objects import StoredObject
+from stoker.sources import s3_xml
+from stoker.sources.base import Page
+from stoker.sources.s3_profiles import REGION, Profile, oss_profile, s3_profile
+from stoker.sources.settings import Settings
+from stoker.sources.sigv4 import Keys, sign
+from stoker.sources.store import Query, Store, gone
+from stoker.sources.transport import Transport, http_time, range_header, read_document, read_range, status_failure
+
+T = TypeVar("T")
+
+MAX_KEY_BYTES = 1024
+_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "SecurityTokenExpired"}
+_BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
+_IMPOSSIBLE_NAME = {"XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError"}
+
+
+def connect(settings: Settings) -> tuple[Store, str]:
+    bucket, root = settings.bucket_and_root()
+    profile = (oss_profile if settings.scheme == "oss" else s3_profile)(settings, bucket)
+    return S3Store(profile, Transport(settings, profile.ca_file)), root
+
+
+class _NoSuchKey(Exception):
+    """Also stands for a key whose version is not the one asked for."""
+
+
+class S3Store(Store):
+    def __init__(self, profile: Profile, transport: Transport) -> None:
+        self.name = f"s3+{profile.endpoint / profile.bucket}" if profile.endpoint else f"s3://{profile.bucket}"
+        self.ordered = profile.zone is None
+        self._profile = profile
+        self._service = "s3express" if profile.zone else "s3"
+        self._transport = transport
+        self._move_to(profile.region)
+
+    def _move_to(self, region: str) -> None:
+        url = self._profile.url(region)
+        self._region = region
+        self._origin = str(url.origin())
+        self._host = url.host_port_subcomponent or ""
+        self._path = url.raw_path.rstrip("/")
+
+    async def list_page(self, query: Query) -> tuple[Page, str | None]:
+        params = {"list-type": "2", "encoding-type": "url", "prefix": query.prefix, "max-keys": str(query.limit)}
+        if query.after is None:
+            params["delimiter"] = "/"
+        if query.cursor:
+            params["continuation-token"] = query.cursor
+        elif query.after and query.after != query.prefix:
+            params["start-after"] = query.after
+        try:
+            page, token = s3_xml.parse_listing(await self._call("GET", "", params, {}, read_document))
+        except _NoSuchKey:
+            if query.cursor or query.after:
+                raise StokerError("the store refused to continue a listing") from None
+            return Page(), None
+        return page, unquote(token) if token and self._profile.oss else token  # OSS encodes the token like a key
+
+    async def stat(self, key: str) -> StoredObject | None:
+        async def describe(response: ClientResponse) -> StoredObject:
+            if response.content_length is None:
+                raise StokerError(f"the store gives no size for {key!r}")
+            return StoredObject(
+                key, response.content_length, _etag(response), http_time(response.headers.get("Last-Modified"))
+            )
+
+        if len(key.encode()) > MAX_KEY_BYTES:
+            return None
+        try:
+            return await self._call("HEAD", key, {}, {}, describe)
+        except _NoSuchKey:
+            return None
+
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+        async def receive(response: ClientResponse) -> bytes:
+            if _etag(response) != stored.version:  # not every store honours If-Match
+                raise _NoSuchKey
+            return await read_range(response, stored, offset, length)
+
+        if not stored.version:
+            raise StokerError(f"the store gives no ETag for {stored.key!r}, so a read could mix versions")
+        headers = {"if-match": f'"{stored.version}"', **range_header(stored, offset, length)}
+        try:
+            return await self._call("GET", stored.key, {}, headers, receive)
+        except _NoSuchKey:
+            version_id = await self._older_version(stored)
+        try:
+            return await self._call("GET", stored.key, {"versionId": version_id}, headers, receive)
+        except (_NoSuchKey, AccessDenied):
+            raise gone(stored) from None
+
+    async def _older_version(self, stored: StoredObject) -> str:
+        params = {"versions": "", "encoding-type": "url", "prefix": stored.key, "max-keys": "100"}
+        try:
+            found = s3_xml.find_version(await self._call("GET", "", params, {}, read_document), stored)
+        except (StokerError, _NoSuchKey):  # many stores and policies have no version listing
+            found = None
+        if not found:
+            raise gone(stored)
+        return found
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def _call(
+        self,
+        method: str,
+        key: str,
+        params: dict[str, str],
+        headers: dict[str, str],
+        receive: Callable[[ClientResponse], Awaitable[T]],
+    ) -> T:
+        keys, region = await self._profile.supply.keys(), self._region
+        path = f"{self._path}/{quote(key)}" if key else self._path or "/"
+        query = "&".join([f"{name}={quote(value, safe='')}" for name, value in sorted(params.items())])
+        if keys:
+            headers = headers | sign(keys, region, self._service, method, self._host, path, query)
+        url = f"{self._origin}{path}?{query}" if query else self._origin + path
+        async with self._transport.request(method, url, headers) as response:
+            if response.status in (200, 206):
+                return await receive(response)
+            code, home = s3_xml.parse_error(await read_document(response))
+        status = response.status
+        code = code or response.headers.get("x-minio-error-code", "")
+        home = response.headers.get("x-amz-bucket-region", home)
+        if status in (301, 307, 400) and home != region and REGION.fullmatch(home):
+            self._move_to(home)
+            raise Unavailable(f"the bucket is in region {home}, not {region}")
+        if code in _IMPOSSIBLE_NAME or code == "NoSuchKey" or (key and status in (412, 416)):
+            raise _NoSuchKey
+        if key and status == 404 and code != "NoSuchBucket":
+            raise _NoSuchKey
+        # An answer to HEAD has no body to tell expired keys from other refusals.
+        suspect = code in _EXPIRED or code in _BAD_KEYS or (method == "HEAD" and status in (400, 403))
+        if suspect and await self._profile.supply.renew(keys):
+            raise Unavailable(f"the store refused the credentials ({code or status})")
+        raise self._failure(status, code, keys)
+
+    def _failure(self, status: int, code: str, keys: Keys | None) -> StokerError:
+        if code in ("NoSuchBucket", "InvalidBucketName"):
+            return NotFound(f"bucket {self._profile.bucket} does not exist")
+        if code in _EXPIRED:
+            return AccessDenied(f"the credentials have expired ({code})")
+        if code in _BAD_KEYS:
+            return AccessDenied(f"the store refused the credentials ({code})")
+        if code == "RequestTimeTooSkewed":
+            return AccessDenied("this machine's clock is too far from the store's (RequestTimeTooSkewed)")
+        if status in (401, 403) and keys is None:
+            return AccessDenied("no credentials were found, and the bucket is not public")
+        if status in (301, 307):
+            return StokerError("the bucket is in another region, which this endpoint does not serve")
+        if code in ("RequestTimeout", "SlowDown"):
+            return Unavailable(f"the store is failing or busy ({code})")
+        return status_failure(status, code)
+
+
+def _etag(response: ClientResponse) -> str:
+    return response.headers.get("ETag", "").strip('"')

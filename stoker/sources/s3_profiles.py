@@ -1,0 +1,119 @@
+"""Where an S3 bucket is, and whose keys open it: on AWS, on a compatible store, or on Alibaba OSS."""
+
+import re
+from dataclasses import dataclass
+from typing import Protocol
+
+from yarl import URL
+
+from stoker.api.errors import BadInput
+from stoker.sources.settings import Settings, parse_endpoint
+from stoker.sources.sigv4 import Keys
+
+REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_OSS_KEYS = (
+    ("OSS_ACCESS_KEY_ID", "OSS_ACCESS_KEY_SECRET", "OSS_SESSION_TOKEN"),
+    ("ALIBABA_CLOUD_ACCESS_KEY_ID", "ALIBABA_CLOUD_ACCESS_KEY_SECRET", "ALIBABA_CLOUD_SECURITY_TOKEN"),
+)
+
+
+class KeySupply(Protocol):
+    async def keys(self) -> Keys | None: ...
+    async def renew(self, refused: Keys | None) -> bool: ...
+
+
+@dataclass(frozen=True)
+class FixedKeys:
+    value: Keys | None
+
+    async def keys(self) -> Keys | None:
+        return self.value
+
+    async def renew(self, refused: Keys | None) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Profile:
+    bucket: str
+    supply: KeySupply
+    region: str
+    endpoint: URL | None
+    """None is AWS, where the address follows from the region."""
+    virtual_host: bool
+    oss: bool = False
+    ca_file: str | None = None
+
+    @property
+    def zone(self) -> str | None:
+        """Only a directory bucket has one, as part of its name."""
+        return self.bucket.split("--")[-2] if self.bucket.endswith("--x-s3") else None
+
+    def url(self, region: str) -> URL:
+        service = f"s3express-{self.zone}" if self.zone else "s3"
+        domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+        url = self.endpoint or URL(f"https://{service}.{region}.{domain}")
+        return url.with_host(f"{self.bucket}.{url.host}") if self.virtual_host else url / self.bucket
+
+
+def s3_profile(settings: Settings, bucket: str) -> Profile:
+    endpoint = settings.endpoint_url()
+    if _is_oss(endpoint):
+        return oss_profile(settings, bucket)
+    settings.expect_credentials(*_AWS_KEYS[:2], "AWS_REGION", "AWS_DEFAULT_REGION")
+    given = not settings.credentials.keys().isdisjoint(_AWS_KEYS)
+    supply: KeySupply = FixedKeys(_keys(settings, _AWS_KEYS) if given else None)
+    region = settings.get("AWS_REGION", "AWS_DEFAULT_REGION")
+    addressing: str | None = settings.get("AWS_S3_ADDRESSING_STYLE")
+    ca_file = None
+    if settings.trusted:
+        from stoker.sources.aws_chain import AwsChain
+
+        chain = AwsChain()
+        endpoint = endpoint or (parse_endpoint(chain.endpoint) if chain.endpoint else None)
+        region, addressing, ca_file = region or chain.region or "", addressing or chain.addressing, chain.ca_file
+        if not given and settings.get("AWS_NO_SIGN_REQUEST").lower() not in ("1", "true", "yes"):
+            supply = chain
+    # A dot in the bucket's name would not match AWS's wildcard certificate.
+    fits_host = endpoint is None and re.fullmatch(r"[a-z0-9-]{3,63}", bucket) is not None
+    oss = _is_oss(endpoint)
+    virtual_host = oss or addressing == "virtual" or (fits_host and addressing != "path")
+    return _checked(Profile(bucket, supply, region or "us-east-1", endpoint, virtual_host, oss, ca_file))
+
+
+def oss_profile(settings: Settings, bucket: str) -> Profile:
+    families = (*_OSS_KEYS, _AWS_KEYS) if settings.scheme != "oss" or settings.credentials else _OSS_KEYS
+    settings.expect_credentials(*(name for names in families for name in names[:2]), "OSS_REGION")
+    region = settings.get("OSS_REGION").removeprefix("oss-")
+    endpoint = settings.endpoint_url("OSS_ENDPOINT")
+    if endpoint is None:
+        if not REGION.fullmatch(region):
+            raise BadInput("oss:// needs an endpoint such as oss-cn-hangzhou.aliyuncs.com, or OSS_REGION")
+        endpoint = URL(f"https://oss-{region}.aliyuncs.com")
+    if not region and (match := re.search(r"oss-([a-z0-9-]+?)(-internal)?\.", endpoint.host or "")):
+        region = match[1]
+    families = sorted(families, key=settings.credentials.keys().isdisjoint)  # the environment comes last
+    keys = next(filter(None, (_keys(settings, names) for names in families)), None)
+    return _checked(Profile(bucket, FixedKeys(keys), region or "us-east-1", endpoint, virtual_host=True, oss=True))
+
+
+def _is_oss(endpoint: URL | None) -> bool:
+    return endpoint is not None and (endpoint.host or "").endswith(".aliyuncs.com")
+
+
+def _keys(settings: Settings, names: tuple[str, str, str]) -> Keys | None:
+    given = not settings.credentials.keys().isdisjoint(names)
+    # Keys from the credentials must not be paired with a token from the environment.
+    access_key, secret_key, token = (settings.get(n) if n in settings.credentials or not given else "" for n in names)
+    if bool(access_key) != bool(secret_key):
+        raise BadInput(f"{names[0]} and {names[1]} must be given together")
+    return Keys(access_key, secret_key, token) if access_key else None
+
+
+def _checked(profile: Profile) -> Profile:
+    if not REGION.fullmatch(profile.region):
+        raise BadInput("the region must be a name such as us-east-1")
+    if profile.virtual_host and profile.endpoint and re.fullmatch(r"[\d.]+|.*:.*", profile.endpoint.host or ""):
+        raise BadInput("this store puts the bucket in the host name, so its endpoint cannot be an IP address")
+    return profile

@@ -1,0 +1,78 @@
+"""A source's configuration, cleaned up, and cut down to what its author may use."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from yarl import URL
+
+from stoker.api.errors import BadInput
+from stoker.api.source_config import SourceConfig
+
+_SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CONNECTION|CREDENTIALS|JSON", re.IGNORECASE)
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    scheme: str
+    rest: str
+    """The URI after `://`, or all of a plain path."""
+    endpoint: str
+    credentials: dict[str, str]
+    trusted: bool
+    secrets: set[str] = field(default_factory=set)
+    """Values to blank out of messages. Stores add those they derive."""
+
+    @classmethod
+    def parse(cls, config: SourceConfig) -> "Settings":
+        uri = config.uri.strip()
+        if not uri or "\0" in uri:
+            raise BadInput("a source needs a URI such as s3://bucket/prefix, or a folder")
+        match = re.fullmatch(r"([A-Za-z][\w+.:-]*)://(.*)", uri, re.DOTALL)
+        scheme, rest = (match[1].lower(), match[2]) if match else ("", uri)
+        credentials = {name.strip(): value.strip() for name, value in config.credentials.items() if value.strip()}
+        secrets = {value for name, value in credentials.items() if _SECRET_NAME.search(name) and len(value) > 3}
+        return cls(scheme, rest, (config.endpoint or "").strip(), credentials, config.trusted, secrets)
+
+    def get(self, *names: str) -> str:
+        """The first of these settings that is given: in the credentials or, if trusted, in the environment."""
+        for values in (self.credentials, os.environ if self.trusted else {}):
+            for name in names:
+                if value := values.get(name, "").strip():
+                    if not (value.isascii() and value.isprintable()):
+                        raise BadInput(f"{name} must be one line of ASCII text")
+                    if _SECRET_NAME.search(name) and len(value) > 3:
+                        self.secrets.add(value)
+                    return value
+        return ""
+
+    def endpoint_url(self, *variables: str) -> URL | None:
+        """Never taken from the credentials, where it would get past an administrator's list of endpoints."""
+        given = [self.endpoint, *(os.environ.get(name, "") for name in variables if self.trusted)]
+        return next((parse_endpoint(text) for text in given if text.strip()), None)
+
+    def bucket_and_root(self) -> tuple[str, str]:
+        """Split by hand, because `?`, `#` and `%` are ordinary characters in a key."""
+        bucket, _, root = self.rest.partition("/")
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,254}", bucket, re.ASCII):
+            raise BadInput(
+                f"expected {self.scheme}://BUCKET/PREFIX with a valid bucket name; "
+                "the endpoint and credentials are given separately"
+            )
+        return bucket, root.rstrip("/")
+
+    def expect_credentials(self, *names: str) -> None:
+        """A Secret with misspelt keys should not pass for anonymous access."""
+        if self.credentials and self.credentials.keys().isdisjoint({*names, "ca.crt"}):
+            raise BadInput(f"the credentials have none of the keys that {self.scheme}:// uses: {', '.join(names)}")
+
+
+def parse_endpoint(text: str) -> URL:
+    text = text.strip().rstrip("/")
+    try:
+        url = URL(text if "://" in text else f"https://{text}")
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host or "@" in text or url.query_string or " " in text:
+        raise BadInput("an endpoint must look like https://HOST[:PORT], with no credentials in it")
+    return url

@@ -1,0 +1,45 @@
+"""AWS Signature Version 4 for requests without a body.
+
+botocore's signer derives the signing key anew for each request and takes about as much CPU as the request itself.
+"""
+
+import hmac
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+EMPTY_BODY = sha256().hexdigest()
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    access_key: str
+    secret_key: str
+    token: str | None = None
+
+
+def sign(keys: Keys, region: str, service: str, method: str, host: str, path: str, query: str) -> dict[str, str]:
+    """The headers that authorise a request. `path` and `query` are encoded already, and `query` is sorted."""
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    scope = f"{stamp[:8]}/{region}/{service}/aws4_request"
+    headers = {"host": host, "x-amz-content-sha256": EMPTY_BODY, "x-amz-date": stamp}
+    if keys.token:
+        headers["x-amz-security-token"] = keys.token
+    names = ";".join(headers)
+    lines = "".join([f"{name}:{value}\n" for name, value in headers.items()])
+    digest = sha256(f"{method}\n{path}\n{query}\n{lines}\n{names}\n{EMPTY_BODY}".encode()).hexdigest()
+    signer = _signer(keys.secret_key, scope).copy()
+    signer.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}".encode())
+    headers["authorization"] = (
+        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, SignedHeaders={names}, Signature={signer.hexdigest()}"
+    )
+    return headers
+
+
+@lru_cache(maxsize=256)
+def _signer(secret_key: str, scope: str) -> hmac.HMAC:
+    key = f"AWS4{secret_key}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return hmac.new(key, digestmod="sha256")

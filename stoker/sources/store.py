@@ -1,0 +1,57 @@
+"""The few requests that each kind of store implements. `rooted` builds a whole Source from them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.api.errors import VersionGone
+from stoker.api.objects import StoredObject
+from stoker.sources.base import Page
+
+PAGE_SIZE = 1000
+SECOND = 1_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    prefix: str
+    after: str | None = None
+    """None asks for one level. A key asks an ordered store for every depth, from that key on."""
+    limit: int = PAGE_SIZE
+    cursor: Any = None
+    """What the store returned with the previous page."""
+
+
+class Store(ABC):
+    """A bucket or a file system. Keys count from its top, and each method makes one attempt."""
+
+    name: str
+    """The start of a source's identity: no credentials, no trailing slash."""
+
+    ordered = False
+
+    has_folders = False
+    """Whether keys are paths. Listing a missing folder then raises NotFound, as listing a missing bucket does."""
+
+    @abstractmethod
+    async def list_page(self, query: Query) -> tuple[Page, Any]:
+        """One page, and the cursor of the next or None."""
+
+    @abstractmethod
+    async def stat(self, key: str) -> StoredObject | None: ...
+
+    @abstractmethod
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def is_dir(self, prefix: str) -> bool:
+        page, cursor = await self.list_page(Query(prefix, limit=1))
+        while cursor is not None and not (page.objects or page.prefixes):
+            page, cursor = await self.list_page(Query(prefix, cursor=cursor))
+        return self.has_folders or bool(page.objects or page.prefixes)
+
+
+def gone(stored: StoredObject) -> VersionGone:
+    return VersionGone(f"{stored.key!r} was replaced or deleted")

@@ -1,0 +1,181 @@
+"""HTTP for the stores that speak it: one connection pool, typed failures, and checked ranges."""
+
+import ipaddress
+import os
+import socket
+import ssl
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError, Unavailable
+from stoker.api.objects import StoredObject
+from stoker.sources.settings import Settings
+from stoker.sources.store import SECOND, gone
+
+CONNECT_TIMEOUT = 5.0
+SILENCE_TIMEOUT = 15.0
+MAX_SKIP = 256 << 20
+"""How far into an object we read to reach a range that the server ignored; the cost grows with the square."""
+MAX_DOCUMENT = 64 << 20
+
+_METADATA_SERVICES = {"100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"}
+
+
+class Transport:
+    def __init__(self, settings: Settings, ca_file: str | None = None) -> None:
+        self._trusted = settings.trusted
+        self._ca_file = ca_file or None
+        self._ca_text = settings.credentials.get("ca.crt")
+        self._session: aiohttp.ClientSession | None = None
+        self._proxies: dict[str | None, str | None] = {}
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        """Made at first use, since it belongs to the running loop."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, ssl=self._tls(), socket_factory=None if self._trusted else _guarded_socket
+                ),
+                timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
+                headers={"Accept-Encoding": "identity", "User-Agent": "stoker"},
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+                requote_redirect_url=False,
+                read_bufsize=1 << 20,
+            )
+        return self._session
+
+    def _tls(self) -> ssl.SSLContext | bool:
+        if not (self._ca_file or self._ca_text):
+            return True
+        try:
+            return ssl.create_default_context(cafile=self._ca_file, cadata=self._ca_text)
+        except (OSError, TypeError) as error:
+            raise BadInput(f"cannot load the CA certificates in {self._ca_file or 'ca.crt'}: {error}") from None
+
+    def proxy(self, url: URL) -> str | None:
+        # aiohttp's trust_env would look this up in a thread for every request.
+        host = url.raw_host
+        if host not in self._proxies:
+            direct = not self._trusted or urllib.request.proxy_bypass(host or "")
+            self._proxies[host] = None if direct else urllib.request.getproxies().get(url.scheme)
+        return self._proxies[host]
+
+    @asynccontextmanager
+    async def request(
+        self, method: str, url: str, headers: Mapping[str, str], *, follow: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """`url` is sent as it is. Failures while the body is read are translated too."""
+        target = URL(url, encoded=True)
+        try:
+            response = await self.session.request(
+                method, target, headers=headers, allow_redirects=follow, proxy=self.proxy(target)
+            )
+            async with response:
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            raise network_failure(error, target.host_port_subcomponent or "") from None
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+
+def is_node_service(address: str) -> bool:
+    """Whether a cloud hands out the node's identity at this address."""
+    ip = ipaddress.ip_address(address)
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_link_local or str(ip) in _METADATA_SERVICES
+
+
+def _guarded_socket(address: Any) -> socket.socket:
+    # Checked when connecting, so that neither a DNS name nor a redirect gets around it.
+    family, kind, protocol, _, (host, *_) = address
+    if is_node_service(host):
+        raise AccessDenied(f"{host} is reserved for the node's own services")
+    return socket.socket(family, kind, protocol)
+
+
+def network_failure(error: BaseException, host: str) -> StokerError:
+    """Worded here because aiohttp's messages quote the URL, which can hold a token."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            cause = getattr(error.certificate_error, "verify_message", "not trusted")
+            return StokerError(f"bad TLS certificate at {host}: {cause}")
+        case aiohttp.ClientSSLError():
+            return Unavailable(f"TLS handshake with {host} failed; is it a plain http:// endpoint?")
+        case aiohttp.ClientConnectorDNSError():
+            return Unavailable(f"cannot reach {error.host}: the name does not resolve")
+        case aiohttp.ClientConnectorError():
+            cause = os.strerror(error.errno) if error.errno else "connection failed"
+            return Unavailable(f"cannot reach {error.host}:{error.port}: {cause}")
+        case aiohttp.TooManyRedirects() | aiohttp.RedirectClientError() | aiohttp.InvalidURL():
+            return StokerError(f"{host} redirects in a loop or to an unusable address")
+        case TimeoutError():
+            return Unavailable(f"{host} stopped answering")
+    return Unavailable(f"the connection to {host} broke ({type(error).__name__})")
+
+
+def status_failure(status: int, detail: str = "") -> StokerError:
+    answer = f"HTTP {status} {detail}".strip()
+    if status in (401, 403):
+        return AccessDenied(f"access denied; check the credentials ({answer})")
+    if status in (404, 410):
+        return NotFound(f"not found ({answer})")
+    if status in (408, 429, 499) or (status >= 500 and status != 501):
+        return Unavailable(f"the store is failing or busy ({answer})")
+    return StokerError(f"the store refused the request ({answer})")
+
+
+def http_time(text: str | None) -> int:
+    parsed = parsedate_tz(text) if text else None
+    return mktime_tz(parsed) * SECOND if parsed else 0
+
+
+def range_header(stored: StoredObject, offset: int, length: int) -> dict[str, str]:
+    return {} if length == stored.size else {"range": f"bytes={offset}-{offset + length - 1}"}
+
+
+async def read_document(response: aiohttp.ClientResponse) -> bytes:
+    """A listing or an error, which a wrong endpoint must not be able to make endless."""
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > MAX_DOCUMENT:
+            raise StokerError(f"the store's answer is over the limit of {MAX_DOCUMENT >> 20} MiB")
+    return bytes(body)
+
+
+async def read_range(response: aiohttp.ClientResponse, stored: StoredObject, offset: int, length: int) -> bytes:
+    """The wanted bytes out of a 200 or 206 answer whose version the caller has checked."""
+    if response.status == 206:
+        span, _, size = response.headers.get("Content-Range", "").partition("/")
+        if size.isdecimal() and int(size) != stored.size:
+            raise gone(stored)
+        if span != f"bytes {offset}-{offset + length - 1}":
+            raise Unavailable(f"the store sent the wrong range of {stored.key!r}")
+        skip, expected = 0, length
+    else:
+        skip, expected = offset, stored.size
+    if response.content_length not in (None, expected):
+        raise Unavailable(f"the store sent {response.content_length} bytes of {stored.key!r} instead of {expected}")
+    if skip > MAX_SKIP:
+        raise StokerError(f"the server ignores ranges, so only the first {MAX_SKIP >> 20} MiB of a file can be read")
+    if response.content_length == length:
+        return await response.read()
+    try:
+        for start in range(0, skip, 1 << 20):
+            await response.content.readexactly(min(skip - start, 1 << 20))
+        data = await response.content.readexactly(length)
+    except EOFError:
+        raise Unavailable(f"the store sent too little of {stored.key!r}") from None
+    if skip + length == expected and await response.content.read(1):
+        raise Unavailable(f"the store sent too much of {stored.key!r}")
+    return data

@@ -1,0 +1,1 @@
+"""Object stores on loopback, for any test that needs one."""
