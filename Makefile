@@ -1,0 +1,54 @@
+VENV := .venv/bin
+PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11,\
+	$(shell $(name) -c 'import sys; sys.version_info >= (3, 11) and print("$(name)")' 2>/dev/null)))
+NEW_VENV = $(or $(PYTHON),$(error Stoker needs Python 3.11 or later; name one with PYTHON=PATH)) -m venv
+
+# Cloud SDKs and MinIO otherwise call metadata and update services.
+export AWS_EC2_METADATA_DISABLED := true
+export NO_GCE_CHECK := true
+export GCSFS_NO_TELEMETRY := 1
+export MINIO_UPDATE := off
+
+.PHONY: help demo test lint bench crds e2e e2e-kind minio
+
+help: ## List these commands
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv-demo/installed ## Train with and without Stoker on one machine; needs only Python 3.11+ and FUSE
+	.venv-demo/bin/python -m benchmarks.demo
+
+test: .venv/installed minio ## Install what is missing and run every test that needs no cluster; ARGS go to pytest
+	$(VENV)/pytest --ignore tests/cluster $(ARGS)
+
+lint: .venv/installed ## Check style, formatting, types and the direction of imports
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	$(VENV)/lint-imports
+
+bench: .venv/installed ## Run the benchmarks; ARGS go to them
+	$(VENV)/python -m benchmarks $(ARGS)
+
+crds: .venv/installed ## Write the chart's CRDs from the models in stoker/api
+	$(VENV)/python -m stoker.api.crds charts/stoker/crds
+
+e2e: .venv/installed ## Run tests/cluster on three Kubernetes nodes in Linux namespaces; needs root; ARGS go to pytest
+	scripts/e2e.sh cluster $(ARGS)
+
+e2e-kind: .venv/installed ## Run the same tests on kind; needs Docker; untried
+	scripts/e2e.sh kind $(ARGS)
+
+minio:
+	@bash -c 'source scripts/packages.sh; command -v minio >/dev/null || install_minio "$$PWD/.tools"' \
+		|| echo "Going on without MinIO: the tests that need it will be skipped." >&2
+
+%/bin/pip:
+	$(NEW_VENV) $*
+
+.venv/installed: pyproject.toml | .venv/bin/pip
+	scripts/install_for_development.sh
+	@touch $@
+
+.venv-demo/installed: pyproject.toml $(shell find stoker -name '*.py') | .venv-demo/bin/pip
+	.venv-demo/bin/pip install --quiet .
+	@touch $@

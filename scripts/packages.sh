@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# Sourced. Installs programs from Debian and conda-forge; each function says why when it cannot.
+
+apt_install() { # PACKAGE...
+  local package missing=() sudo=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo -n)
+  if ! command -v apt-get >/dev/null || ! "${sudo[@]}" env true 2>/dev/null; then
+    echo "Cannot install ${missing[*]}: that takes apt-get, and root or sudo without a password." >&2
+    return 1
+  fi
+  echo "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq &&
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+conda_create() { # PREFIX PACKAGE...
+  local prefix=$1 conda
+  shift
+  if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "Cannot install $*: that takes micromamba, mamba or conda on PATH." >&2
+    return 1
+  fi
+  echo "Installing $*"
+  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+}
+
+install_minio() { # TOOLS_FOLDER
+  [[ ! -x $1/bin/minio ]] || return 0
+  # conda refuses, or empties, a folder that holds other things, so MinIO gets a prefix of its own.
+  conda_create "$1/minio" minio-server && mkdir -p "$1/bin" && ln -sf ../minio/bin/minio "$1/bin/minio"
+}
