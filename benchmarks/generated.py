@@ -1,0 +1,120 @@
+"""Objects that are computed, never stored, so that a store can serve millions and a reader can check every byte.
+
+Each object is a window on one ring of random bytes, starting at a place of its own. Serving it is slicing, and checking
+it is a memory comparison. This module also runs inside pods, so it uses only the standard library.
+"""
+
+import random
+import re
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+# A prime: no two of the first 16 million objects start at one place, and a block served at a wrong offset differs.
+RING_SIZE = 16_777_213
+_STRIDE = 10_368_889
+
+_BMP_HEADER = struct.Struct("<2sI4xIIiiHHII16x")
+_WIDTH = 256
+
+
+def _image_shape(height: int) -> tuple[bytes, int]:
+    pixels, pixels_at = height * _WIDTH * 3, _BMP_HEADER.size
+    size = pixels_at + pixels
+    return _BMP_HEADER.pack(b"BM", size, pixels_at, 40, _WIDTH, height, 1, 24, 0, pixels), size
+
+
+_IMAGE_SHAPES = [_image_shape(height) for height in range(131, 261)]  # files of 100 to 200 kB
+
+
+@cache
+def ring() -> memoryview:
+    return memoryview(random.Random(0).randbytes(RING_SIZE))
+
+
+@dataclass(slots=True)
+class Content:
+    """One object: `header`, then the ring from `start` on, `size` bytes in all."""
+
+    header: bytes
+    start: int
+    size: int
+
+    @property
+    def etag(self) -> str:
+        return f'"{self.start:016x}{self.size:016x}"'
+
+    def pieces(self, begin: int, end: int) -> list[bytes | memoryview]:
+        """The bytes from `begin` up to `end`, uncopied."""
+        pieces: list[bytes | memoryview] = [self.header[begin:end]]
+        position = begin + len(pieces[0])
+        while position < end:
+            offset = (self.start + position) % RING_SIZE
+            pieces.append(ring()[offset : offset + end - position])
+            position += len(pieces[-1])
+        return pieces
+
+    def matches(self, data: bytes) -> bool:
+        position = 0
+        for piece in self.pieces(0, self.size):
+            if not data.startswith(piece, position):
+                return False
+            position += len(piece)
+        return position == len(data)
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A top-level folder of generated objects, whose keys sort in the order of their numbers."""
+
+    name: str
+    count: int
+    size: int | None = None
+    """Of each object. Without it they are BMP images of 100 to 200 kB."""
+    folders: int = 0
+    """How many class folders share the objects; with none the collection is flat."""
+
+    def __post_init__(self) -> None:
+        # So that a listing can leave keys unescaped.
+        if not re.fullmatch(r"[\w-]+", self.name, re.ASCII):
+            raise ValueError(f"{self.name!r}: a collection's name has only letters, digits, - and _")
+
+    def key(self, number: int) -> str:
+        folder = f"class{number * self.folders // self.count:06d}/" if self.folders else ""
+        return f"{self.name}/{folder}{number:09d}.{'bmp' if self.size is None else 'bin'}"
+
+    def content(self, number: int) -> Content:
+        start = (zlib.crc32(self.name.encode()) + number * _STRIDE) % RING_SIZE
+        if self.size is not None:
+            return Content(b"", start, self.size)
+        header, size = _IMAGE_SHAPES[start % len(_IMAGE_SHAPES)]
+        return Content(header, start, size)
+
+    def find(self, path: str) -> Content | None:
+        """The object whose key `path` ends with."""
+        digits = path[-13:-4]
+        if digits.isdecimal() and (number := int(digits)) < self.count and path.endswith(self.key(number)):
+            return self.content(number)
+        return None
+
+    def matches(self, path: str, data: bytes) -> bool:
+        content = self.find(path)
+        return content is not None and content.matches(data)
+
+    def total_bytes(self) -> int:
+        return sum(self.content(number).size for number in range(self.count))
+
+    def write(self, root: Path) -> None:
+        """Makes a local copy, each object at its key below `root`."""
+        for number in range(self.count):
+            path, content = root / self.key(number), self.content(number)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(content.pieces(0, content.size))
+
+
+def images(count: int) -> Collection:
+    """A training set shaped like an image classifier's, with a few hundred files to a class."""
+    return Collection("images", count, folders=max(2, count // 350))

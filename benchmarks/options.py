@@ -1,0 +1,68 @@
+"""The sizes of a run. The defaults are those that the targets are stated for."""
+
+import argparse
+from dataclasses import dataclass, fields
+
+from benchmarks.store.process import DELAY
+from benchmarks.trainer import LOADERS
+from stoker.api.errors import BadInput
+from stoker.api.quantities import KIB, parse_size
+
+
+@dataclass(frozen=True)
+class Options:
+    files: int
+    epochs: int
+    loaders: int
+    small_files: int
+    large_files: int
+    large_size: int
+    random_reads: int
+    rounds: int
+    delay_ms: int
+    engine: str
+
+    @classmethod
+    def from_arguments(cls, arguments: argparse.Namespace) -> "Options":
+        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls)})
+
+    @property
+    def delay(self) -> float:
+        return self.delay_ms / 1000
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    for flag, default, meaning in (
+        ("--files", 35_000, "epochs, start: images in the bucket"),
+        ("--epochs", 3, "epochs: passes over them"),
+        ("--loaders", LOADERS, "epochs: loader processes"),
+        ("--small-files", 10_000, "hits, sidecar: images"),
+        ("--large-files", 8, "hits, sidecar: large files"),
+        ("--random-reads", 200_000, "hits, sidecar: reads of 4 KiB in a pass"),
+        ("--rounds", 6, "hits, sidecar, start: repetitions"),
+        ("--delay-ms", round(DELAY * 1000), "how late the store answers"),
+    ):
+        parser.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (%(default)s)")
+    parser.add_argument(
+        "--large-size", type=_size, default="130Mi", metavar="SIZE", help="hits, sidecar: of a large file (%(default)s)"
+    )
+    parser.add_argument(
+        "--engine", choices=("direct", "pyfuse3"), default="direct", help="of `stoker mount` (%(default)s)"
+    )
+
+
+def count(text: str) -> int:
+    digits = text.strip().replace(",", "").replace("_", "")
+    if not digits.isdecimal() or not int(digits):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(digits)
+
+
+def _size(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except BadInput as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if size < 4 * KIB:
+        raise argparse.ArgumentTypeError(f"{text!r} is smaller than one read of 4Ki")
+    return size

@@ -1,0 +1,35 @@
+"""Runs another program to its end, within a time-out."""
+
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from textwrap import shorten
+
+from benchmarks.failure import RunFailed
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def output_of(
+    command: Sequence[str], *, stdin: str = "", timeout: float = 120, environment: Mapping[str, str] | None = None
+) -> str:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, cwd=CHECKOUT, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, text=True, process_group=0
+    ) as process:
+        try:
+            output, errors = process.communicate(stdin, timeout)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its children too, which might keep a mount busy
+    if process.returncode:
+        raise RunFailed(f"`{shorten(shlex.join(command), 100)}` failed: {last_line(errors)}")
+    return output
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2] or "it gave no reason"

@@ -1,0 +1,163 @@
+"""Times cache hits on a mount against a local copy, in interleaved rounds.
+
+`python -m benchmarks.readers PLAN` takes a `Plan` and prints its passes, both as JSON. It is a program of its own, on
+the standard library alone, so that the same one runs on a machine and in a pod.
+"""
+
+import json
+import multiprocessing
+import os
+import random
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.generated import Collection, images
+
+READERS = 2
+SEQUENTIAL, RANDOM, SMALL = "large sequential", "random 4 KiB", "small files"
+_CHUNK, _PAGE = 1 << 20, 4096
+_TIMEOUT = 600
+
+Reader = Callable[[list[str]], int]
+"""Reads from the files it is given, and returns how much: in bytes, reads or files."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    mount: str
+    """Holds the collections, fully cached and not yet read."""
+    local: str
+    """Where to write the copy."""
+    cache: str | None
+    """The mount's cache directory, where this process can see it."""
+    small_files: int
+    large_files: int
+    large_size: int
+    random_reads: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    workload: str
+    on_mount: bool
+    rate: float
+    disk_bytes: int
+    """What the readers had to fetch from a disk, which should be nothing."""
+
+
+def collections(small_files: int, large_files: int, large_size: int) -> tuple[Collection, Collection]:
+    return images(small_files), Collection("records", large_files, large_size)
+
+
+def read_sequentially(paths: list[str]) -> int:
+    buffer, total = bytearray(_CHUNK), 0
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                total += count
+    return total
+
+
+def read_at_random(reads: int, size: int, paths: list[str]) -> int:
+    # Drawing the places costs about as much as a local read, so they come from one cheap call.
+    draws = memoryview(random.Random(os.path.basename(paths[0])).randbytes(4 * (reads // len(paths) or 1))).cast("I")
+    pages, done = size // _PAGE, 0
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            for draw in draws:
+                done += len(os.pread(descriptor, _PAGE, draw % pages * _PAGE))
+    return done // _PAGE
+
+
+def read_whole(paths: list[str]) -> int:
+    for path in paths:
+        with open(path, "rb") as file:
+            file.read()
+    return len(paths)
+
+
+def measure(plan: Plan) -> list[Pass]:
+    small, large = collections(plan.small_files, plan.large_files, plan.large_size)
+    small.write(Path(plan.local))
+    large.write(Path(plan.local))
+    # Otherwise the writing back of both copies would compete with the first rounds.
+    subprocess.run(["sync", "--file-system", plan.local], check=True, timeout=_TIMEOUT)
+    workloads: list[tuple[str, Collection, Reader]] = [
+        (SEQUENTIAL, large, read_sequentially),
+        (RANDOM, large, partial(read_at_random, plan.random_reads // READERS, plan.large_size)),
+        (SMALL, small, read_whole),
+    ]
+    passes = []
+    for number in range(plan.rounds):
+        for workload, collection, reader in workloads:
+            for on_mount in (True, False) if number % 2 else (False, True):
+                paths = _files(Path(plan.mount if on_mount else plan.local, collection.name))
+                random.Random(number).shuffle(paths)
+                # Unread files have no pages, and opening them here would take the cost of a first open out of the pass.
+                if on_mount and (number or workload == RANDOM):
+                    _drop_pages(paths)
+                # After the drop, which a kernel is free to pass on to the file behind a passthrough descriptor.
+                if not on_mount or plan.cache:
+                    _warm(_files(Path(plan.cache)) if on_mount and plan.cache else paths)
+                passes.append(Pass(workload, on_mount, *_time_readers(reader, paths)))
+    _check(Path(plan.mount), small)
+    _check(Path(plan.mount), large)
+    return passes
+
+
+def _files(root: Path) -> list[str]:
+    return sorted(os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names)
+
+
+def _drop_pages(paths: list[str]) -> None:
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _warm(paths: list[str]) -> None:
+    read_sequentially([path for path in paths if os.path.isfile(path)])
+
+
+def _time_readers(reader: Reader, paths: list[str]) -> tuple[float, int]:
+    context = multiprocessing.get_context("fork")
+    shares = [paths[at::READERS] for at in range(min(READERS, len(paths)))]
+    barrier, results = context.Barrier(len(shares), timeout=_TIMEOUT), context.SimpleQueue()
+
+    def run(share: list[str]) -> None:
+        barrier.wait()
+        started = time.monotonic()
+        amount = reader(share)
+        results.put((started, time.monotonic(), amount, resource.getrusage(resource.RUSAGE_SELF).ru_inblock))
+
+    processes = [context.Process(target=run, args=(share,), daemon=True) for share in shares]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(_TIMEOUT)
+        if process.exitcode != 0:
+            sys.exit("a reader failed or did not finish")
+    starts, ends, amounts, sectors = zip(*(results.get() for _ in processes), strict=True)
+    return sum(amounts) / (max(ends) - min(starts)), 512 * sum(sectors)
+
+
+def _check(root: Path, collection: Collection) -> None:
+    """Apart from the timed passes, where a cost common to both sides would pull their ratio towards 1."""
+    paths = _files(root / collection.name)
+    if len(paths) != collection.count:
+        sys.exit(f"{root / collection.name} has {len(paths)} files, not {collection.count}")
+    for path in paths:
+        if not collection.matches(path, Path(path).read_bytes()):
+            sys.exit(f"wrong bytes in {path}")
+
+
+if __name__ == "__main__":
+    print(json.dumps([asdict(each) for each in measure(Plan(**json.loads(sys.argv[1])))]))

@@ -1,0 +1,71 @@
+"""Results beside their targets and peers, as Markdown and as JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Unit = Literal["%", "x", "s", "MiB", "MiB/s", "reads/s", "files/s", "requests", "GETs per file"]
+_FORMATS: dict[Unit, str] = {"%": "{:.1f}%", "x": "{:.2f}x", "s": "{:.2f} s", "GETs per file": "{:.3f} GETs per file"}
+
+
+class Figure(Struct, frozen=True):
+    value: float
+    unit: Unit
+
+    def __str__(self) -> str:
+        return _FORMATS.get(self.unit, f"{{:,.0f}} {self.unit}").format(self.value)
+
+
+class Target(Struct, frozen=True):
+    bound: Literal["at least", "at most", "exactly"]
+    figure: Figure
+
+    def is_met(self, value: float) -> bool:
+        wanted = self.figure.value
+        return {"at least": value >= wanted, "at most": value <= wanted, "exactly": value == wanted}[self.bound]
+
+
+class Row(Struct):
+    name: str
+    measured: Figure
+    peer: Figure | None = None
+    target: Target | None = None
+    ratio: float | None = None
+    """Of a rate to the peer's. The target of a rate is for this."""
+    met: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.peer and self.peer.unit.endswith("/s"):
+            self.ratio = self.measured.value / self.peer.value
+        if self.target:
+            self.met = self.target.is_met(self.measured.value if self.ratio is None else self.ratio)
+
+    def cells(self) -> list[str]:
+        return [
+            self.name,
+            f"{self.target.bound} {self.target.figure}" if self.target else "",
+            str(self.measured) + ("" if self.ratio is None else f" ({Figure(self.ratio, 'x')})"),
+            str(self.peer or ""),
+            {True: "met", False: "**missed**", None: ""}[self.met],
+        ]
+
+
+class Result(Struct, kw_only=True):
+    name: str
+    method: str
+    peer: str
+    rows: list[Row]
+    notes: list[str]
+
+    def markdown(self) -> str:
+        table = [["Measure", "Target", "Stoker", self.peer, "Result"], ["---"] * 5, *(row.cells() for row in self.rows)]
+        lines = "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+        notes = "\n".join(f"- {note}" for note in self.notes)
+        return f"## {self.name}\n\n{self.method}\n\n{lines}\n\n{notes}".rstrip() + "\n"
+
+
+class Report(Struct, kw_only=True):
+    format: int = 1
+    command: str
+    machine: str
+    results: list[Result]

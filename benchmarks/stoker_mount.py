@@ -1,0 +1,101 @@
+"""Runs `stoker mount` on the slow store, through the command line as a user would."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.failure import RunFailed
+from benchmarks.machine import mount_table
+from benchmarks.programs import last_line, output_of
+from benchmarks.store.bucket import BUCKET
+from benchmarks.store.process import SlowStore
+from stoker.api.quantities import MIB
+from stoker.protocol.status import MountStatus
+
+_STOKER = [sys.executable, "-m", "stoker"]
+_START_TIMEOUT = 60
+_STOP_TIMEOUT = 20
+_LIFETIME = 3600
+
+
+@dataclass(frozen=True)
+class StokerMount:
+    path: Path
+    cache: Path
+    pid: int
+    started: float
+    """On the monotonic clock, just before the command was."""
+
+    def status(self) -> MountStatus:
+        return msgspec.json.decode(output_of([*_STOKER, "status", str(self.path), "--json"]), type=MountStatus)
+
+    def preload(self) -> None:
+        output_of([*_STOKER, "preload", str(self.path)], timeout=_LIFETIME)
+
+
+def cache_size_for(data_bytes: int) -> int:
+    """A budget that the data fits with ease."""
+    return data_bytes * 5 // 4 + 256 * MIB
+
+
+@contextmanager
+def stoker_mount(store: SlowStore, scratch: Path, cache_size: int, engine: str = "direct") -> Iterator[StokerMount]:
+    """The store's whole bucket, on an empty cache."""
+    home = Path(tempfile.mkdtemp(dir=scratch))
+    path, cache, log = home / "mount", home / "cache", home / "log"
+    path.mkdir()
+    options = ["--cache-dir", str(cache), "--cache-size", str(cache_size), "--engine", engine]
+    started = time.monotonic()
+    with log.open("wb") as output:
+        # In a session of its own, Ctrl-C reaches it only through us, after its readers have gone.
+        process = subprocess.Popen(
+            [*_STOKER, "mount", f"s3://{BUCKET}", str(path), *options],
+            env=store.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    # A call on an unanswered mount has no time-out of its own; it returns once the mount's processes are dead.
+    watchdog = threading.Timer(_LIFETIME, _kill_group, [process])
+    try:
+        watchdog.start()
+        while not _is_mounted(path):
+            if process.poll() is not None:
+                raise RunFailed(f"stoker mount failed: {last_line(log.read_text())}")
+            if time.monotonic() > started + _START_TIMEOUT:
+                raise RunFailed(f"stoker mount made no mount in {_START_TIMEOUT} s")
+            time.sleep(0.01)
+        yield StokerMount(path, cache, process.pid, started)
+    finally:
+        watchdog.cancel()
+        _stop(process, path)
+
+
+def _is_mounted(path: Path) -> bool:
+    return any(entry.path == path for entry in mount_table())
+
+
+def _stop(process: subprocess.Popen[bytes], path: Path) -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_TIMEOUT)
+    _kill_group(process)
+    process.wait(_STOP_TIMEOUT)
+    if _is_mounted(path):
+        output_of([*(["umount", "-l"] if os.geteuid() == 0 else ["fusermount3", "-uz"]), str(path)])
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""An S3-compatible store of generated objects that answers late, and counts what it is asked."""

@@ -1,0 +1,38 @@
+"""The store's one bucket: collections as a sorted run of keys that is searched, never held in memory."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+
+from benchmarks.generated import Collection, Content
+
+BUCKET = "training"
+_LAST_CHARACTER = chr(0x10FFFF)
+
+
+class Bucket:
+    def __init__(self, collections: Iterable[Collection]) -> None:
+        self._collections = {each.name: each for each in sorted(collections, key=lambda each: each.name + "/")}
+
+    def find(self, key: str) -> Content | None:
+        collection = self._collections.get(key.partition("/")[0])
+        # A collection also knows its objects by longer paths, which are not keys.
+        if collection is None or key.count("/") != (2 if collection.folders else 1):
+            return None
+        return collection.find(key)
+
+    def entries(self, prefix: str, delimiter: str, after: str) -> Iterator[tuple[str, Content | None]]:
+        """Keys with their content and common prefixes with none, in order, from the first that sorts after `after`."""
+        for collection in self._collections.values():
+            numbers, key_of = range(collection.count), collection.key
+            number = max(bisect_left(numbers, prefix, key=key_of), bisect_right(numbers, after, key=key_of))
+            while number < collection.count and (key := key_of(number)).startswith(prefix):
+                cut = key.find(delimiter, len(prefix)) if delimiter else -1
+                if cut < 0:
+                    yield key, collection.content(number)
+                    number += 1
+                    continue
+                common = key[: cut + len(delimiter)]
+                if common > after:
+                    yield common, None
+                    after = common
+                number = bisect_left(numbers, common + _LAST_CHARACTER, number, key=key_of)

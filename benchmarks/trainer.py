@@ -1,0 +1,126 @@
+"""A simulated training script, which knows nothing of Stoker.
+
+It feeds its accelerator as PyTorch's DataLoader does with persistent workers: batches go to the loader processes in
+turn, each loader is two batches ahead, and batches are used in order. Loaders check every byte that they read.
+"""
+
+import multiprocessing
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from benchmarks.failure import RunFailed
+from benchmarks.generated import Collection, ring
+from benchmarks.samples import Samples
+
+LOADERS = 4
+BATCH_FILES = 50
+BATCH_SECONDS = 0.1
+PREFETCH_BATCHES = 2
+_BATCH_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Epoch:
+    seconds: float
+    """The first epoch's includes the listing."""
+    busy_seconds: float
+    listing_seconds: float
+
+
+def busy_share(*epochs: Epoch) -> float:
+    return sum(epoch.busy_seconds for epoch in epochs) / sum(epoch.seconds for epoch in epochs)
+
+
+def train(
+    samples: Samples,
+    expected: Collection,
+    epochs: int,
+    loaders: int = LOADERS,
+    after_epoch: Callable[[Epoch], object] = lambda _: None,
+) -> list[Epoch]:
+    """The clock starts once the loaders are up, and stands still during `after_epoch`."""
+    results = []
+    with _started_loaders(samples, expected, loaders) as pipes:
+        started = time.monotonic()
+        names = samples.names()
+        listing_seconds = time.monotonic() - started
+        if not len(names) == len(set(names)) == expected.count:
+            raise RunFailed(f"the listing has {len(names)} files, {len(set(names))} distinct, not {expected.count}")
+        for seed in range(epochs):
+            random.Random(seed).shuffle(names)
+            busy_seconds = _run_epoch(names, pipes)
+            results.append(Epoch(time.monotonic() - started, busy_seconds, listing_seconds))
+            after_epoch(results[-1])
+            started, listing_seconds = time.monotonic(), 0.0
+    return results
+
+
+def _run_epoch(names: list[str], pipes: Sequence[Connection]) -> float:
+    batches = [names[at : at + BATCH_FILES] for at in range(0, len(names), BATCH_FILES)]
+    ahead = PREFETCH_BATCHES * len(pipes)
+    for number, batch in enumerate(batches[:ahead]):
+        pipes[number % len(pipes)].send(batch)
+    busy_seconds = 0.0
+    for number, batch in enumerate(batches):
+        pipe = pipes[number % len(pipes)]
+        _wait_for(pipe)
+        if number + ahead < len(batches):
+            pipe.send(batches[number + ahead])
+        # Oversleeping counts as idle time, so a starved processor cannot flatter the result.
+        step = BATCH_SECONDS * len(batch) / BATCH_FILES
+        time.sleep(step)
+        busy_seconds += step
+    return busy_seconds
+
+
+def _wait_for(pipe: Connection) -> None:
+    if not pipe.poll(_BATCH_TIMEOUT):
+        raise RunFailed(f"a loader delivered nothing for {_BATCH_TIMEOUT} s")
+    try:
+        problem = pipe.recv()
+    except (EOFError, ConnectionError):
+        problem = "a loader died"
+    if problem:
+        raise RunFailed(problem)
+
+
+@contextmanager
+def _started_loaders(samples: Samples, expected: Collection, count: int) -> Iterator[list[Connection]]:
+    context = multiprocessing.get_context("spawn")  # the caller may have threads, which rules out fork
+    with ExitStack() as stack:
+        pipes = []
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
+            with theirs:
+                process = context.Process(target=_load, args=(samples, expected, theirs), daemon=True)
+                process.start()
+            stack.callback(process.join, 5)
+            stack.callback(process.kill)
+        for pipe in pipes:
+            _wait_for(pipe)
+        yield pipes
+
+
+def _load(samples: Samples, expected: Collection, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ring()
+    with suppress(EOFError, ConnectionError):
+        pipe.send(None)
+        while True:
+            pipe.send(_first_problem(samples, expected, pipe.recv()))
+
+
+def _first_problem(samples: Samples, expected: Collection, batch: list[str]) -> str | None:
+    for name in batch:
+        try:
+            if not expected.matches(name, samples.read(name)):
+                return f"wrong bytes in {name}"
+        except OSError as error:
+            return f"cannot read {name}: {error}"
+    return None
