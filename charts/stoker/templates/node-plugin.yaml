@@ -1,0 +1,76 @@
+{{- $kubelet := clean .Values.nodePlugin.kubeletDir }}
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: csi.stoker.dev
+  labels: {{ include "stoker.labels" "node-plugin" }}
+spec:
+  attachRequired: false
+  # The plugin takes a pod's namespace from kubelet, and from nothing that the pod's author writes.
+  podInfoOnMount: true
+  # Otherwise kubelet would walk the whole dataset to change its owner.
+  fsGroupPolicy: None
+  # This list cannot be changed once installed. The plugin treats both kinds alike.
+  volumeLifecycleModes: [Ephemeral, Persistent]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: stoker-node-plugin
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ include "stoker.labels" "node-plugin" }}
+spec:
+  selector:
+    matchLabels: {{ include "stoker.labels" "node-plugin" }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{ include "stoker.labels" "node-plugin" }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      priorityClassName: system-node-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations: {{ toJson .Values.nodePlugin.tolerations }}
+      containers:
+        - name: node-plugin
+          image: {{ include "stoker.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -m, stoker.csi]
+          args:
+            - --node=$(NODE_NAME)
+            - --node-root=/node
+            - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
+            - --ready-file=/tmp/registered
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources: {{ toJson .Values.nodePlugin.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          startupProbe:
+            exec: {command: [test, -e, /tmp/registered]}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          volumeMounts:
+            - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}, mountPropagation: Bidirectional}
+            - {name: plugin, mountPath: {{ printf "%s/plugins/csi.stoker.dev" $kubelet | quote }}}
+            - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
+            # For the sockets and caches of runtimes, which can be anywhere. Unmounts on the node follow into it,
+            # so it keeps no other pod's volume busy.
+            - {name: node, mountPath: /node, readOnly: true, mountPropagation: HostToContainer}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: pods
+          hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}
+        - name: plugin
+          hostPath: {path: {{ printf "%s/plugins/csi.stoker.dev" $kubelet | quote }}, type: DirectoryOrCreate}
+        - name: registry
+          hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}
+        - name: node
+          hostPath: {path: /, type: Directory}
+        - name: tmp
+          emptyDir: {}

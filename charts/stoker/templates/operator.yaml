@@ -1,0 +1,32 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: stoker-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ include "stoker.labels" "operator" }}
+spec:
+  # There is no leader election: running jobs do not need the operator, so a pause harms nothing.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{ include "stoker.labels" "operator" }}
+  template:
+    metadata:
+      labels: {{ include "stoker.labels" "operator" }}
+    spec:
+      serviceAccountName: stoker-operator
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      containers:
+        - name: operator
+          {{- include "stoker.operatorContainer" . | nindent 10 }}
+          args: [controller]
+          resources: {{ toJson .Values.operator.resources }}
+          startupProbe:
+            httpGet: {path: /healthz, port: 8080}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8080}
+            periodSeconds: 20
+            timeoutSeconds: 10

@@ -1,0 +1,78 @@
+"""Run the CSI node plugin, which is the keeper of every mount on its node."""
+
+import argparse
+import asyncio
+import logging
+import resource
+import signal
+from pathlib import Path
+
+import grpc
+
+from stoker.api.names import CSI_DRIVER
+from stoker.csi.node import Node
+from stoker.csi.records import Records
+from stoker.csi.services import csi_services, registration_service
+from stoker.csi.volumes import Volumes
+
+_GRACE_SECONDS = 1
+
+
+async def serve(node: Node, kubelet_dir: Path, ready_file: Path) -> None:
+    plugin_dir = kubelet_dir / "plugins" / CSI_DRIVER
+    volumes = Volumes(node, Records(plugin_dir / "mounts"))
+    volumes.recover()
+
+    ready_file.unlink(missing_ok=True)
+    registered = asyncio.Event()
+    endpoint = plugin_dir / "csi.sock"
+    # kubelet dials the endpoint as soon as it sees the second socket.
+    servers = [
+        await _listen(endpoint, csi_services(volumes, node.name, kubelet_dir / "pods")),
+        await _listen(
+            kubelet_dir / "plugins_registry" / f"{CSI_DRIVER}-reg.sock", [registration_service(endpoint, registered)]
+        ),
+    ]
+    try:
+        await registered.wait()
+        ready_file.touch()
+        await asyncio.Event().wait()
+    finally:
+        for server in reversed(servers):
+            await server.stop(_GRACE_SECONDS)
+        volumes.close()
+
+
+async def _listen(socket: Path, services: list[grpc.GenericRpcHandler]) -> grpc.aio.Server:
+    socket.unlink(missing_ok=True)
+    server = grpc.aio.server(handlers=services)
+    server.add_insecure_port(f"unix://{socket}")
+    await server.start()
+    return server
+
+
+async def _until_signalled(arguments: argparse.Namespace) -> None:
+    node = Node(arguments.node, arguments.node_root)
+    serving = asyncio.create_task(serve(node, arguments.kubelet_dir, arguments.ready_file))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
+    await asyncio.wait([serving])
+    if not serving.cancelled():
+        serving.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m stoker.csi", description=__doc__)
+    parser.add_argument("--node", required=True, help="the node's name")
+    parser.add_argument("--node-root", required=True, type=Path, help="where the node's root is mounted")
+    parser.add_argument("--kubelet-dir", required=True, type=Path, help="kubelet's root, here and on the node")
+    parser.add_argument("--ready-file", required=True, type=Path, help="made once kubelet has accepted the plugin")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # Every mount on the node takes several descriptors.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    asyncio.run(_until_signalled(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The node as the plugin's container sees it: its files, and the workers that run on it."""
+
+import asyncio
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from stoker.api.errors import NotFound, StokerError, Unavailable
+from stoker.api.names import RUN_DIR, WORKER_SOCKET
+from stoker.protocol.worker_client import describe
+from stoker.protocol.worker_messages import Attach, Attached
+
+_MAX_LINKS = 40
+_RETRY_SECONDS = 0.2
+_ANSWER_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    root: Path
+    """Where the node's root is mounted."""
+    patience: float = 5.0
+    """How long to wait for a worker to learn of a Dataset. kubelet's own retries back off to two minutes."""
+
+    def path(self, on_node: str | PurePosixPath) -> Path:
+        """Where a path of the node is here. Links, such as one to a data disk, resolve as they do on the node."""
+        resolved, remaining, links = PurePosixPath("/"), list(PurePosixPath(on_node).parts), 0
+        while remaining:
+            part = remaining.pop(0)
+            candidate = resolved.parent if part == ".." else resolved / part
+            here = self.root.joinpath(*candidate.parts[1:])
+            if len(candidate.parts) > 1 and here.is_symlink():
+                if (links := links + 1) > _MAX_LINKS:
+                    raise StokerError(f"{on_node} on node {self.name} leads through too many links")
+                remaining[:0] = PurePosixPath(os.readlink(here)).parts
+            else:
+                resolved = candidate
+        return self.root.joinpath(*resolved.parts[1:])
+
+    async def find_worker(self, attach: Attach) -> tuple[Path, Attached]:
+        """The socket of the worker here that serves the Dataset, whichever runtime it belongs to, and its answer."""
+        deadline = time.monotonic() + self.patience
+        while True:
+            try:
+                return await self._ask_workers(attach)
+            except (NotFound, Unavailable):
+                if time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _ask_workers(self, attach: Attach) -> tuple[Path, Attached]:
+        failures: dict[str, StokerError] = {}
+        for socket in sorted(self.path(RUN_DIR).glob(f"*/{WORKER_SOCKET}")):
+            try:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    return socket, await describe(socket, attach)
+            except TimeoutError:
+                failures[socket.parent.name] = Unavailable(f"no answer in {_ANSWER_SECONDS} s")
+            except (NotFound, Unavailable) as error:
+                failures[socket.parent.name] = error
+        if not failures:
+            raise Unavailable(
+                f"no cache worker runs on node {self.name}: "
+                "give the pod a nodeSelector that matches the nodes of the Dataset's CacheRuntime"
+            )
+        kind = NotFound if all(isinstance(error, NotFound) for error in failures.values()) else Unavailable
+        causes = "; ".join(f"runtime {runtime}: {error}" for runtime, error in failures.items())
+        raise kind(f"node {self.name} cannot serve Dataset {attach.dataset} ({causes}): see `kubectl get datasets`")

@@ -1,0 +1,75 @@
+"""What the plugin remembers on disk, since kubelet tells a restarted plugin nothing and unpublishes by path alone."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from stoker.api.names import VolumeRole
+from stoker.fuse_sidecar.mounting import unmount
+
+log = logging.getLogger(__name__)
+
+_RECORD = "record.json"
+
+
+class MountRecord(msgspec.Struct, kw_only=True, rename="camel"):
+    """One Dataset in one pod."""
+
+    format: Literal[1] = 1
+    dataset: str
+    snapshot: str
+    reader: str
+    worker_socket: str
+    cache_dirs: list[str]
+    """As paths on the node."""
+    targets: dict[VolumeRole, str] = {}
+
+
+class Records:
+    """A folder for each record, which also holds the mount's control directory."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def control_dir(self, key: str) -> Path:
+        return self._directory / key / "control"
+
+    def staging_dir(self, key: str) -> Path:
+        return self._directory / key / "staging"
+
+    def load(self) -> dict[str, MountRecord]:
+        records = {}
+        for folder in self._directory.iterdir():
+            try:
+                records[folder.name] = msgspec.json.decode((folder / _RECORD).read_bytes(), type=MountRecord)
+            except FileNotFoundError:
+                self.remove(folder.name)
+            except msgspec.DecodeError as error:
+                log.warning("Ignoring %s: %s", folder / _RECORD, error)
+        return records
+
+    def save(self, key: str, record: MountRecord) -> None:
+        # No fsync: what a power cut loses describes mounts that it ended too.
+        self.control_dir(key).mkdir(parents=True, exist_ok=True)
+        self.staging_dir(key).mkdir(exist_ok=True)
+        draft = self._directory / key / f"{_RECORD}.new"
+        draft.write_bytes(msgspec.json.encode(record))
+        draft.replace(draft.with_name(_RECORD))
+
+    def remove(self, key: str) -> None:
+        _remove_tree(self._directory / key)
+
+
+def _remove_tree(folder: Path) -> None:
+    """Detaches whatever is mounted on a folder before entering it, so that it never deletes from a cache."""
+    unmount(folder)
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir(follow_symlinks=False):
+            _remove_tree(Path(entry.path))
+        else:
+            os.unlink(entry.path)
+    folder.rmdir()

@@ -1,0 +1,48 @@
+"""What kubelet asks to have published, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.api.errors import BadInput
+from stoker.api.names import DATASET_ATTRIBUTE, ROLE_ATTRIBUTE, VolumeRole, checked_name
+
+# kubelet sets the keys under this prefix, over any that the pod's author wrote. All other keys are the author's.
+_KUBELET = "csi.storage.k8s.io/"
+
+
+@dataclass(frozen=True)
+class VolumeRequest:
+    namespace: str
+    pod: str
+    pod_uid: str
+    dataset: str
+    role: VolumeRole
+    target: Path
+
+    @property
+    def key(self) -> str:
+        """The same for the two volumes of one pod and Dataset, and safe as a file name."""
+        return f"{self.pod_uid}_{self.dataset}"
+
+
+def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
+    known = (DATASET_ATTRIBUTE, ROLE_ATTRIBUTE)
+    if unknown := sorted(key for key in context if key not in known and not key.startswith(_KUBELET)):
+        raise BadInput(f"{unknown[0][:80]!r} is not a volume attribute: they are {' and '.join(known)}")
+    try:
+        role = VolumeRole(context.get(ROLE_ATTRIBUTE, ""))
+    except ValueError:
+        raise BadInput(f"the volume attribute {ROLE_ATTRIBUTE!r} must be {' or '.join(VolumeRole)}") from None
+    try:
+        namespace, pod, uid = (context[f"{_KUBELET}pod.{key}"] for key in ("namespace", "name", "uid"))
+    except KeyError:
+        raise BadInput("kubelet did not say which pod this is: the CSIDriver needs podInfoOnMount") from None
+    return VolumeRequest(
+        namespace=checked_name(namespace, "namespace"),
+        pod=pod,
+        pod_uid=checked_name(uid, "pod uid"),
+        dataset=checked_name(context.get(DATASET_ATTRIBUTE, ""), "Dataset name"),
+        role=role,
+        target=target,
+    )

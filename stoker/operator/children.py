@@ -1,0 +1,55 @@
+"""Keeps the objects in Stoker's namespace as they were rendered, and writes only what differs."""
+
+import logging
+
+from stoker.api.resource import Manifest
+from stoker.operator.kube import Kube, Ref
+from stoker.operator.render import SELECTOR
+
+log = logging.getLogger(__name__)
+
+
+class Children:
+    """A pass is `load`, then `ensure` or `keep` for all that should exist, then `prune`."""
+
+    def __init__(self, kube: Kube, namespace: str) -> None:
+        self._kube = kube
+        self._namespace = namespace
+        self._live: dict[Ref, Manifest] = {}
+        self._wanted: set[Ref] = set()
+        # The API server adds defaults and rewrites quantities, so a live object cannot be compared with a rendered
+        # one. It is up to date if this is what was last applied, and nobody has edited it since.
+        self._applied: dict[Ref, tuple[Manifest, str]] = {}
+
+    async def load(self) -> None:
+        self._wanted = set()
+        self._live = {
+            Ref.of(child): child
+            for kind in ("Secret", "DaemonSet")
+            for child in await self._kube.list(Ref(kind, self._namespace), SELECTOR)
+        }
+
+    def keep(self, kind: str, name: str) -> Manifest | None:
+        """Spare an object from `prune`, and return it if it exists."""
+        ref = Ref(kind, self._namespace, name)
+        self._wanted.add(ref)
+        return self._live.get(ref)
+
+    async def ensure(self, rendered: Manifest) -> None:
+        ref = Ref.of(rendered)
+        live = self.keep(ref.kind, ref.name)
+        if live is None or self._applied.get(ref) != (rendered, _edition(live)):
+            self._applied[ref] = (rendered, _edition(await self._kube.apply(rendered)))
+            log.info("Applied %s %s", ref.kind, ref.name)
+
+    async def prune(self) -> None:
+        for ref in self._live.keys() - self._wanted:
+            await self._kube.delete(ref)
+            log.info("Deleted %s %s", ref.kind, ref.name)
+        self._applied = {ref: applied for ref, applied in self._applied.items() if ref in self._wanted}
+
+
+def _edition(live: Manifest) -> str:
+    """Changes with each edit. Where there is a generation, it ignores changes of status."""
+    metadata = live["metadata"]
+    return f"{metadata['uid']}/{metadata.get('generation', metadata['resourceVersion'])}"

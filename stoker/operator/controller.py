@@ -1,0 +1,60 @@
+"""The operator's process. kopf watches the resources, and its handlers only wake the control loop.
+
+Handlers for events, unlike kopf's others, put no finalizer and no annotation on what they watch.
+"""
+
+import asyncio
+import time
+from typing import Any
+
+import aiohttp
+import kopf
+from kubernetes.aio.client import ApiClient
+from kubernetes.aio.config import load_incluster_config
+
+from stoker.api.cache_runtime import CACHE_RUNTIME
+from stoker.api.dataset import DATASET
+from stoker.api.names import GROUP, VERSION
+from stoker.operator.control_loop import ControlLoop
+from stoker.operator.installation import Installation
+from stoker.operator.kube import Kube
+
+HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
+WATCH_SECONDS = 300
+STALLED_SECONDS = 300
+
+
+async def run_controller(installation: Installation, settings: kopf.OperatorSettings) -> None:
+    load_incluster_config()  # type: ignore[no-untyped-call]
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS + 30
+    async with ApiClient() as client, aiohttp.ClientSession() as session:
+        loop = ControlLoop(Kube(client), session, installation)
+        running = asyncio.create_task(loop.run())
+        try:
+            await kopf.operator(
+                registry=_handlers(loop), settings=settings, clusterwide=True, liveness_endpoint=HEALTH_ENDPOINT
+            )
+        finally:
+            running.cancel()
+
+
+def _handlers(loop: ControlLoop) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    @kopf.on.event(GROUP, VERSION, DATASET.plural, registry=registry)
+    @kopf.on.event(GROUP, VERSION, CACHE_RUNTIME.plural, registry=registry)
+    async def changed(event: kopf.RawEvent, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
+        # The loop's own writes to a status come back as events too.
+        if event["type"] == "DELETED" or meta["generation"] != status.get("observedGeneration"):
+            loop.wake()
+
+    @kopf.on.probe(registry=registry)
+    async def seconds_since_last_turn(**_: Any) -> int:
+        seconds = int(time.monotonic() - loop.last_turn)
+        if seconds > STALLED_SECONDS:
+            raise kopf.PermanentError(f"the control loop has not turned for {seconds} s")
+        return seconds
+
+    return registry

@@ -1,0 +1,39 @@
+"""What the chart tells the operator and the webhook about this installation."""
+
+import os
+from typing import Self
+
+from stoker.api.resource import Manifest, Model
+
+ENVIRONMENT_VARIABLE = "STOKER_INSTALLATION"
+
+
+class Installation(Model):
+    namespace: str
+    image: str
+    image_pull_policy: str
+    image_pull_secrets: list[Manifest]
+    worker_service_account: str
+    sidecar_resources: Manifest
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls.model_validate_json(os.environ[ENVIRONMENT_VARIABLE])
+
+    def container(self, name: str, *, user: int) -> Manifest:
+        """The start of a container of Stoker's image that has no privileges."""
+        return {
+            "name": name,
+            "image": self.image,
+            "imagePullPolicy": self.image_pull_policy,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "runAsUser": user,
+                "runAsGroup": user,
+                "runAsNonRoot": user != 0,
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        }

@@ -1,0 +1,100 @@
+"""The few calls that the operator makes to the API server, on plain manifests."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self
+from urllib.parse import quote
+
+from kubernetes.aio.client import ApiClient
+
+from stoker.api.cache_runtime import CACHE_RUNTIME
+from stoker.api.dataset import DATASET
+from stoker.api.names import API_VERSION
+from stoker.api.resource import Manifest
+
+TIMEOUT = 20.0
+_APPLY = {"fieldManager": "stoker", "force": "true"}
+_COLLECTIONS = {
+    "Pod": ("/api/v1", "pods"),
+    "Secret": ("/api/v1", "secrets"),
+    "DaemonSet": ("/apis/apps/v1", "daemonsets"),
+    **{each.kind: (f"/apis/{API_VERSION}", each.plural) for each in (CACHE_RUNTIME, DATASET)},
+}
+
+
+class ApiError(Exception):
+    """The API server answered, and said no."""
+
+
+class Missing(ApiError):
+    pass
+
+
+@dataclass(frozen=True)
+class Ref:
+    """One object or, without a name, a collection."""
+
+    kind: str
+    namespace: str = ""
+    name: str = ""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        metadata = manifest["metadata"]
+        return cls(manifest["kind"], metadata.get("namespace", ""), metadata["name"])
+
+    @property
+    def path(self) -> str:
+        root, plural = _COLLECTIONS[self.kind]
+        scope = ("namespaces", self.namespace) if self.namespace else ()
+        return "/".join([root, *(quote(part, safe="") for part in (*scope, plural, self.name) if part)])
+
+
+class Kube:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def get(self, ref: Ref) -> Manifest:
+        return await self._request("GET", ref.path)
+
+    async def list(self, collection: Ref, selector: str = "") -> list[Manifest]:
+        listing = await self._request("GET", collection.path, {"labelSelector": selector})
+        return [item | {"kind": collection.kind} for item in listing["items"]]
+
+    async def apply(self, manifest: Manifest) -> Manifest:
+        return await self._request("PATCH", Ref.of(manifest).path, _APPLY, manifest)
+
+    async def apply_status(self, resource: Manifest, status: Manifest) -> None:
+        # The uid keeps this status off a newer resource of the same name.
+        identity = {key: value for key, value in resource["metadata"].items() if key in ("name", "namespace", "uid")}
+        body = {"apiVersion": API_VERSION, "kind": resource["kind"], "metadata": identity, "status": status}
+        with suppress(Missing):
+            await self._request("PATCH", f"{Ref.of(resource).path}/status", _APPLY, body)
+
+    async def delete(self, ref: Ref) -> None:
+        with suppress(Missing):
+            await self._request("DELETE", ref.path)
+
+    async def _request(
+        self, method: str, path: str, query: dict[str, str] | None = None, body: Manifest | None = None
+    ) -> Manifest:
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=TIMEOUT)
+        text = await response.response.read()
+        if response.status < HTTPStatus.MULTIPLE_CHOICES:
+            manifest: Manifest = json.loads(text)
+            return manifest
+        message = f"the API server answered {response.status}"
+        with suppress(ValueError, KeyError):
+            message = json.loads(text)["message"]
+        raise (Missing if response.status == HTTPStatus.NOT_FOUND else ApiError)(message)
