@@ -2,9 +2,6 @@
 
 import argparse
 import asyncio
-import logging
-import resource
-import signal
 from pathlib import Path
 
 import grpc
@@ -14,6 +11,7 @@ from stoker.csi.node import Node
 from stoker.csi.records import Records
 from stoker.csi.services import csi_services, registration_service
 from stoker.csi.volumes import Volumes
+from stoker.protocol import process
 
 _GRACE_SECONDS = 1
 
@@ -51,27 +49,15 @@ async def _listen(socket: Path, services: list[grpc.GenericRpcHandler]) -> grpc.
     return server
 
 
-async def _until_signalled(arguments: argparse.Namespace) -> None:
-    node = Node(arguments.node, arguments.node_root)
-    serving = asyncio.create_task(serve(node, arguments.kubelet_dir, arguments.ready_file))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
-    await asyncio.wait([serving])
-    if not serving.cancelled():
-        serving.result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m stoker.csi", description=__doc__)
     parser.add_argument("--node", required=True, help="the node's name")
     parser.add_argument("--node-root", required=True, type=Path, help="where the node's root is mounted")
     parser.add_argument("--kubelet-dir", required=True, type=Path, help="kubelet's root, here and on the node")
     parser.add_argument("--ready-file", required=True, type=Path, help="made once kubelet has accepted the plugin")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    # Every mount on the node takes several descriptors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    asyncio.run(_until_signalled(parser.parse_args()))
+    arguments = parser.parse_args()
+    node = Node(arguments.node, arguments.node_root)
+    process.run("node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from stoker.protocol.worker_messages import Attach, Attached
 
 _MAX_LINKS = 40
 _RETRY_SECONDS = 0.2
-_ANSWER_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,7 @@ class Node:
         failures: dict[str, StokerError] = {}
         for socket in sorted(self.path(RUN_DIR).glob(f"*/{WORKER_SOCKET}")):
             try:
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    return socket, await describe(socket, attach)
-            except TimeoutError:
-                failures[socket.parent.name] = Unavailable(f"no answer in {_ANSWER_SECONDS} s")
+                return socket, await describe(socket, attach)
             except (NotFound, Unavailable) as error:
                 failures[socket.parent.name] = error
         if not failures:

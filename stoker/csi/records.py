@@ -38,24 +38,20 @@ class Records:
     def control_dir(self, key: str) -> Path:
         return self._directory / key / "control"
 
-    def staging_dir(self, key: str) -> Path:
-        return self._directory / key / "staging"
-
     def load(self) -> dict[str, MountRecord]:
         records = {}
         for folder in self._directory.iterdir():
             try:
                 records[folder.name] = msgspec.json.decode((folder / _RECORD).read_bytes(), type=MountRecord)
-            except FileNotFoundError:
+            except msgspec.ValidationError as error:
+                log.warning("Leaving %s to the version that wrote it: %s", folder / _RECORD, error)
+            except (FileNotFoundError, msgspec.DecodeError):
                 self.remove(folder.name)
-            except msgspec.DecodeError as error:
-                log.warning("Ignoring %s: %s", folder / _RECORD, error)
         return records
 
     def save(self, key: str, record: MountRecord) -> None:
         # No fsync: what a power cut loses describes mounts that it ended too.
         self.control_dir(key).mkdir(parents=True, exist_ok=True)
-        self.staging_dir(key).mkdir(exist_ok=True)
         draft = self._directory / key / f"{_RECORD}.new"
         draft.write_bytes(msgspec.json.encode(record))
         draft.replace(draft.with_name(_RECORD))

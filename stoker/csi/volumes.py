@@ -100,21 +100,14 @@ class Volumes:
         keeper.listen()
 
     async def _bind_control(self, key: str, target: Path) -> None:
-        control_dir, staging = self._disk.control_dir(key), self._disk.staging_dir(key)
+        control_dir = self._disk.control_dir(key)
         if not is_mounted(target):
             target.mkdir(exist_ok=True)
             bind_read_only(control_dir, target)
         for index, on_node in enumerate(self._records[key].cache_dirs):
-            if is_mounted(cache_dir(target, index)):
-                continue
-            cache_dir(control_dir, index).mkdir(parents=True, exist_ok=True)
-            # A bind reaches the node's mount namespace with the flags that it was born with; a later remount does
-            # not follow it. So the one under the target is a copy of a bind that is read-only already.
-            bind_read_only(self._node.path(on_node), staging)
-            try:
-                bind_read_only(staging, cache_dir(target, index))
-            finally:
-                unmount(staging)
+            if not is_mounted(cache_dir(target, index)):
+                cache_dir(control_dir, index).mkdir(parents=True, exist_ok=True)
+                bind_read_only(self._node.path(on_node), cache_dir(target, index))
 
     def _withdraw(self, key: str, target: Path) -> None:
         record = self._records.get(key)

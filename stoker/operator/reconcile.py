@@ -64,8 +64,7 @@ class Reconciler:
             for each in await self._all(CACHE_RUNTIME.kind)
         }
         datasets = [await self._dataset(each, runtimes) for each in await self._all(DATASET.kind)]
-        # A worker empties the cache of a Dataset that is missing from its configuration, and it has none until the
-        # runtime's Secret exists. So that comes last, and a runtime made again finds its old cache.
+        # A worker empties the cache of a Dataset that is missing from its configuration, so a new one starts last.
         for runtime in runtimes.values():
             await self._start_workers(runtime)
         await self._children.prune()

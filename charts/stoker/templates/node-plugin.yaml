@@ -47,6 +47,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: STOKER_LOG, value: info}
           resources: {{ toJson .Values.nodePlugin.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}

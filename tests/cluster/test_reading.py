@@ -1,0 +1,127 @@
+"""What an annotated pod sees, as a user who is not root, in a namespace that enforces `restricted`."""
+
+import hashlib
+import json
+import re
+
+import pytest
+
+from tests.cluster import manifests
+from tests.cluster.kubectl import STOKER, CommandFailed, eventually, mounts_of, on_node
+from tests.conftest import MACHINE_LACKS
+
+READ_ALL = "cd /data && find . -type f -exec sha256sum {} +"
+
+
+def digests(files, prefix):
+    return {f"{hashlib.sha256(data).hexdigest()}  {prefix}/{path}" for path, data in files.items()}
+
+
+@pytest.fixture(scope="module")
+def reader(team):
+    pod = manifests.pod("reader", "imagenet:/data, labels:/mnt/labels/")
+    init = pod["spec"]["containers"][0] | {"name": "init", "command": ["cat", "/mnt/labels/labels.csv"]}
+    pod["spec"]["initContainers"] = [init]
+    return team.start(pod)
+
+
+def test_an_init_container_reads(team, reader, objects):
+    assert team.kubectl("logs", "reader", "-c", "init").encode() == objects["labels"]["labels.csv"]
+
+
+def test_a_mapping_of_a_large_file_has_its_bytes(team, reader, objects):
+    script = (
+        "import hashlib, mmap; file = open('/data/model.bin', 'rb');"
+        "print(hashlib.sha256(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)).hexdigest())"
+    )
+    expected = hashlib.sha256(objects["imagenet"]["model.bin"]).hexdigest()
+    assert team.exec("reader", "python", "-c", script).strip() == expected
+
+
+def test_every_file_has_its_bytes_cold_and_warm(team, reader, objects):
+    assert team.exec("reader", "id", "-u").strip() == "1000"
+    for _ in ("cold", "warm"):
+        assert set(team.exec("reader", "sh", "-c", READ_ALL).splitlines()) == digests(objects["imagenet"], ".")
+
+
+def test_two_datasets_appear_each_at_its_own_path(team, reader):
+    assert team.exec("reader", "ls", "/mnt/labels").split() == ["labels.csv"]
+    assert team.exec("reader", "ls", "/data").splitlines() == ["empty", "model.bin", "train", "with space.txt"]
+
+
+def test_the_mount_is_read_only(team, reader):
+    with pytest.raises(CommandFailed, match="Read-only file system"):
+        team.exec("reader", "touch", "/data/new")
+
+
+def test_cached_files_are_opened_with_passthrough(team, reader):
+    release = team.exec("reader", "uname", "-r")
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < (6, 9):
+        pytest.skip(f"{MACHINE_LACKS} FUSE passthrough, which needs Linux 6.9")
+
+    def status_after_an_epoch():
+        return json.loads(team.exec("reader", "sh", "-c", f"({READ_ALL}) >/dev/null; stoker status /data --json"))
+
+    first, second = status_after_an_epoch(), status_after_an_epoch()
+    assert second["passthrough"]
+    assert second["passthroughOpens"] - first["passthroughOpens"] >= 20
+    assert second["fetches"] == first["fetches"]
+
+
+def test_kubectl_get_shows_phase_files_size_and_percentage_cached(team, reader):
+    team.exec("reader", "sh", "-c", READ_ALL)
+    team.await_status("dataset", "imagenet", cached="100%")
+    header, row = team.kubectl("get", "sds", "imagenet").splitlines()
+    assert header.split() == ["NAME", "PHASE", "FILES", "SIZE", "CACHED", "AGE", "MESSAGE"]
+    assert row.split()[:5] == ["imagenet", "Ready", "23", "18.4Mi", "100%"]
+
+
+def test_no_container_sees_the_credentials(team, reader):
+    key = manifests.secret()["stringData"]["AWS_SECRET_ACCESS_KEY"]
+    team.exec("reader", "sh", "-c", READ_ALL)
+    assert key not in json.dumps(reader)
+    assert not [volume for volume in reader["spec"]["volumes"] if volume.keys() & {"hostPath", "secret"}]
+    assert team.exec("reader", "find", "/stoker/imagenet/cache", "-type", "f", container="stoker")
+    search = 'grep -rlsF -D skip -e "$0" /stoker /run /proc/[0-9]*/environ; true'
+    assert team.exec("reader", "sh", "-c", search, key, container="stoker") == ""
+    assert "/stoker/" not in team.exec("reader", "cut", "-d", " ", "-f", "5", "/proc/self/mountinfo")
+
+
+def test_the_sidecar_cannot_write_the_cache(team, reader):
+    with pytest.raises(CommandFailed, match="Read-only file system"):
+        team.exec("reader", "touch", "/stoker/imagenet/cache/0/new", container="stoker")
+    # Read-only on the node too, so it does not depend on how the pod mounts the volume.
+    options = [line.split()[5].split(",") for line in mounts_of(reader)]
+    assert len(options) == 6
+    assert all("ro" in each for each in options)
+
+
+def test_reads_go_on_after_the_node_plugin_is_replaced(team, objects):
+    pod = team.start(manifests.pod("survivor"))
+    node = pod["spec"]["nodeName"]
+    plugin = ["-l", "app.kubernetes.io/component=node-plugin", f"--field-selector=spec.nodeName={node}"]
+    STOKER.kubectl("delete", "pods", *plugin)
+    STOKER.kubectl("rollout", "status", "daemonset/stoker-node-plugin")
+    assert set(team.exec("survivor", "sh", "-c", READ_ALL).splitlines()) == digests(objects["imagenet"], ".")
+    team.kubectl("delete", "pod", "survivor")
+    assert mounts_of(pod) == []
+
+
+def test_the_example_job_completes_and_leaves_nothing_on_its_node(team, objects):
+    team.apply(manifests.job())
+    team.await_status("job", "read-imagenet", succeeded=1)
+    (pod,) = team.get("pods", "-l", "job-name=read-imagenet")["items"]
+    output = team.kubectl("logs", pod["metadata"]["name"], "-c", "train")
+    assert set(output.splitlines()) == digests(objects["imagenet"], "/data")
+    assert pod["status"]["initContainerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
+
+    team.kubectl("delete", "job", "read-imagenet", "--cascade=foreground")
+
+    def nothing_is_left():
+        assert mounts_of(pod) == []
+        folders = on_node(
+            pod["spec"]["nodeName"], "ls /var/lib/kubelet/pods /var/lib/kubelet/plugins/csi.stoker.dev/mounts"
+        )
+        assert pod["metadata"]["uid"] not in folders
+
+    eventually(nothing_is_left)

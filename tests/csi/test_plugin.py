@@ -1,0 +1,177 @@
+"""The plugin through its gRPC sockets, with real mounts. No server runs, so nothing may look inside a data volume."""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+import grpc
+import pytest
+
+from stoker.api.errors import AccessDenied
+from stoker.csi.proto import csi_pb2 as csi
+from stoker.fuse_sidecar.mounting import unmount
+from stoker.protocol import keeper_messages
+from stoker.protocol.channel import Channel
+from stoker.protocol.control_dir import cache_dir, keeper_socket
+from stoker.protocol.sockets import connect
+from stoker.protocol.worker_messages import Attach
+from tests.csi.kubelet import Kubelet
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can bind folders")
+
+
+def mounts(kubelet):
+    paths = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    return sorted(Path(path) for path in paths if path.startswith(f"{kubelet.root}/"))
+
+
+@pytest.fixture
+async def kubelet():
+    # pytest's own folders are too long for a socket's address.
+    with tempfile.TemporaryDirectory() as root:
+        kubelet = Kubelet(Path(root))
+        (kubelet.cache / "object").write_text("cached")
+        await kubelet.start_plugin()
+        yield kubelet
+        await kubelet.stop_plugin()
+        for worker in kubelet.workers:
+            worker.listener.close()
+        for path in reversed(mounts(kubelet)):
+            unmount(path)
+
+
+@pytest.fixture
+async def worker(kubelet):
+    return kubelet.add_worker("default", {"team/imagenet": "first"})
+
+
+async def connect_as_server(kubelet):
+    channel = Channel(connect(keeper_socket(kubelet.target("control"))), keeper_messages.Joined)
+    try:
+        await channel.call(keeper_messages.ConnectWorker())
+    finally:
+        channel.close()
+
+
+async def failure(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    return f"{caught.value.code().name}: {caught.value.details()}"
+
+
+async def test_the_plugin_registers_itself(kubelet):
+    assert (kubelet.info.type, kubelet.info.name) == ("CSIPlugin", "csi.stoker.dev")
+    assert (await kubelet.call("csi.v1.Node/NodeGetInfo", csi.Empty(), csi.NodeGetInfoResponse)).node_id == "node1"
+    assert (kubelet.root / "ready").exists()
+
+
+@needs_root
+@pytest.mark.parametrize("order", [("data", "control"), ("control", "data")])
+async def test_volumes_come_and_go_in_any_order_and_calls_may_repeat(kubelet, worker, order):
+    for volume in order * 2:
+        await kubelet.publish(volume)
+        worker.datasets["team/imagenet"] = "newer"
+    cache = cache_dir(kubelet.target("control"), 0)
+    assert mounts(kubelet) == [kubelet.target("control"), cache, kubelet.target("data")]
+    assert (cache / "object").read_text() == "cached"
+    with pytest.raises(OSError, match="Read-only"):
+        (cache / "object").unlink()
+    await connect_as_server(kubelet)
+    assert worker.attaches[-1] == Attach(dataset="team/imagenet", snapshot="first", reader="team/train")
+
+    for volume in order * 2:
+        await kubelet.unpublish(volume)
+        assert list(kubelet.target(volume).parent.iterdir()) == []
+    assert (mounts(kubelet), list(kubelet.records.iterdir())) == ([], [])
+    assert (kubelet.cache / "object").exists()
+
+
+@needs_root
+async def test_calls_that_overlap_mount_once(kubelet, worker):
+    await asyncio.gather(*(kubelet.publish(volume) for volume in ("data", "control") * 3))
+    assert (len(mounts(kubelet)), len(worker.attaches)) == (3, 1)
+
+
+@needs_root
+async def test_a_restarted_plugin_keeps_the_snapshot_and_can_clean_up(kubelet, worker):
+    for volume in ("data", "control"):
+        await kubelet.publish(volume)
+    await kubelet.stop_plugin()
+    worker.datasets["team/imagenet"] = "newer"
+    await kubelet.start_plugin()
+    await connect_as_server(kubelet)
+    assert worker.attaches[-1].snapshot == "first"
+    for volume in ("data", "control"):
+        await kubelet.unpublish(volume)
+    assert (mounts(kubelet), list(kubelet.records.iterdir())) == ([], [])
+
+
+@needs_root
+async def test_after_a_reboot_a_pod_starts_afresh(kubelet, worker):
+    await kubelet.publish("data")
+    await kubelet.stop_plugin()
+    unmount(kubelet.target("data"))
+    worker.datasets["team/imagenet"] = "newer"
+    await kubelet.start_plugin()
+    for volume in ("data", "control"):
+        await kubelet.publish(volume)
+    await connect_as_server(kubelet)
+    assert worker.attaches[-1].snapshot == "newer"
+
+
+@needs_root
+async def test_a_failed_publish_leaves_nothing_behind(kubelet, worker):
+    kubelet.cache.rename(kubelet.root / "elsewhere")
+    assert "No such file" in await failure(kubelet.publish("control"))
+    assert (mounts(kubelet), list(kubelet.records.iterdir())) == ([], [])
+
+
+@needs_root
+async def test_a_second_data_volume_for_one_dataset_is_refused(kubelet, worker):
+    await kubelet.publish("data")
+    assert "already has a data volume" in await failure(kubelet.publish("second", role="data"))
+    assert mounts(kubelet) == [kubelet.target("data")]
+
+
+@needs_root
+async def test_the_call_waits_for_whichever_runtime_learns_of_the_dataset(kubelet):
+    kubelet.add_worker("default", {})
+    nvme = kubelet.add_worker("nvme", {})
+    publishing = asyncio.create_task(kubelet.publish("control"))
+    async with asyncio.timeout(10):
+        while not nvme.attaches:
+            await asyncio.sleep(0.01)
+    nvme.datasets["team/imagenet"] = "first"
+    await publishing
+    assert len(mounts(kubelet)) == 2
+
+
+async def test_a_pod_that_must_wait_is_told_why(kubelet):
+    assert "UNAVAILABLE: no cache worker runs on node node1" in await failure(kubelet.publish("data"))
+    worker = kubelet.add_worker("default", {"other-team/imagenet": "first"})
+    assert "NOT_FOUND: node node1 cannot serve Dataset team/imagenet" in await failure(kubelet.publish("data"))
+    worker.datasets["team/imagenet"] = AccessDenied("the store refused the keys")
+    assert await failure(kubelet.publish("data")) == "PERMISSION_DENIED: the store refused the keys"
+    assert list(kubelet.records.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"dataset": "../imagenet"}, "not a Dataset name"),
+        ({"dataset": "other-team/imagenet"}, "not a Dataset name"),
+        ({"dataset": "imagenet\n"}, "not a Dataset name"),
+        ({"namespace": "other-team"}, "'namespace' is not a volume attribute"),
+        ({"role": "cache"}, "must be data or control"),
+    ],
+)
+async def test_bad_attributes_are_refused_before_any_worker_is_asked(kubelet, worker, attributes, cause):
+    message = await failure(kubelet.publish("data", **attributes))
+    assert message.startswith("INVALID_ARGUMENT")
+    assert cause in message
+    assert worker.attaches == []
+
+
+async def test_a_target_outside_kubelets_folder_names_the_setting_to_fix(kubelet, worker):
+    assert "nodePlugin.kubeletDir" in await failure(kubelet.publish("data", kubelet.root / "other-kubelet/mount"))

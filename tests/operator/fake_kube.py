@@ -1,0 +1,81 @@
+"""An API server in a dict, with the methods of `Kube` and a log of writes."""
+
+import base64
+import copy
+import itertools
+
+from stoker.operator.installation import Installation
+from stoker.operator.kube import ApiError, Missing, Ref
+
+INSTALLATION = Installation(
+    namespace="stoker-system",
+    image="stoker:test",
+    image_pull_policy="Never",
+    image_pull_secrets=[],
+    worker_service_account="stoker-worker",
+    sidecar_resources={"requests": {"memory": "96Mi"}},
+)
+
+
+class FakeKube:
+    def __init__(self):
+        self.objects = {}
+        self.writes = []
+        self.refused_kinds = set()
+        self._numbers = itertools.count(1)
+
+    def put(self, kind, name, namespace="", labels=(), **body):
+        """Create or replace an object, as a user would."""
+        metadata = {"name": name, "labels": dict(labels)} | ({"namespace": namespace} if namespace else {})
+        return self._store({"kind": kind, "metadata": metadata, **body})
+
+    def put_runtime(self, name="default", size="1Gi", **spec):
+        return self.put("CacheRuntime", name, spec={"tiers": [{"path": "/mnt/nvme/", "size": size}], **spec})
+
+    def put_dataset(self, name="imagenet", uri="s3://bucket/data", secret=None, **spec):
+        source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
+        return self.put("Dataset", name, "team", spec={"sources": [source], "runtimes": ["default"], **spec})
+
+    def put_secret(self, name, namespace="team", **values):
+        data = {key: base64.b64encode(value).decode() for key, value in values.items()}
+        return self.put("Secret", name, namespace, data=data)
+
+    def _store(self, manifest):
+        ref, number = Ref.of(manifest), next(self._numbers)
+        old = self.objects.get(ref, {"metadata": {"uid": f"uid-{number}"}})
+        stored = self.objects[ref] = copy.deepcopy(old | manifest)
+        stored["metadata"].update(uid=old["metadata"]["uid"], resourceVersion=str(number))
+        if "spec" in stored:
+            stored["metadata"]["generation"] = old["metadata"].get("generation", 0) + 1
+        if ref.kind == "DaemonSet":
+            stored.setdefault("status", {"desiredNumberScheduled": 0})
+        return copy.deepcopy(stored)
+
+    async def get(self, ref):
+        if ref not in self.objects:
+            raise Missing(f"{ref.name} not found")
+        return copy.deepcopy(self.objects[ref])
+
+    async def list(self, collection, selector=""):
+        terms = [term.partition("=") for term in selector.split(",") if term]
+        return [
+            copy.deepcopy(manifest)
+            for ref, manifest in self.objects.items()
+            if ref.kind == collection.kind and collection.namespace in ("", ref.namespace)
+            for labels in [manifest["metadata"]["labels"]]
+            if all(key in labels and value in ("", labels[key]) for key, _, value in terms)
+        ]
+
+    async def apply(self, manifest):
+        if manifest["kind"] in self.refused_kinds:
+            raise ApiError(f"the {manifest['kind']} is invalid")
+        self.writes.append(Ref.of(manifest))
+        return self._store(manifest)
+
+    async def apply_status(self, resource, status):
+        self.writes.append(Ref.of(resource))
+        self.objects[Ref.of(resource)]["status"] = copy.deepcopy(status)
+
+    async def delete(self, ref):
+        self.writes.append(ref)
+        del self.objects[ref]

@@ -1,0 +1,77 @@
+import pytest
+
+from stoker.api.errors import BadInput
+from stoker.operator.injection import inject
+from tests.operator.fake_kube import INSTALLATION
+
+
+def injected(datasets="imagenet:/data", **spec):
+    metadata = {"generateName": "job-", "annotations": {"stoker.dev/datasets": datasets}}
+    return inject({"metadata": metadata, "spec": {"containers": [{"name": "train"}], **spec}}, INSTALLATION)
+
+
+def seen_by(spec, name):
+    """What one container has mounted of Stoker's, by path."""
+    volumes = {each["name"]: each["csi"]["volumeAttributes"] for each in spec["volumes"] if "csi" in each}
+    (container,) = (each for each in spec["initContainers"] + spec["containers"] if each["name"] == name)
+    mounts = [mount for mount in container["volumeMounts"] if mount["name"] in volumes]
+    assert all(mount["readOnly"] for mount in mounts)
+    return {mount["mountPath"]: "{role} of {dataset}".format_map(volumes[mount["name"]]) for mount in mounts}
+
+
+def test_containers_get_the_data_and_only_the_sidecar_the_control_volumes():
+    spec = injected("a:/x,b:/y,a:/z", initContainers=[{"name": "prepare"}])
+    assert [each["name"] for each in spec["initContainers"]] == ["stoker", "prepare"]
+    assert len(spec["volumes"]) == 4
+    for name in ("prepare", "train"):
+        assert seen_by(spec, name) == {"/x": "data of a", "/y": "data of b", "/z": "data of a"}
+    assert seen_by(spec, "stoker") == {"/stoker/a": "control of a", "/stoker/b": "control of b"}
+    sidecar = spec["initContainers"][0]
+    assert sidecar["command"][-3:] == ["supervise", "/stoker/a", "/stoker/b"]
+    assert (sidecar["restartPolicy"], sidecar["resources"]) == ("Always", INSTALLATION.sidecar_resources)
+
+
+def test_what_the_pod_had_is_kept_known_or_not():
+    mount, volume = {"name": "scratch", "mountPath": "/tmp"}, {"name": "scratch", "futureSource": {}}
+    spec = injected(containers=[{"name": "train", "future": 1, "volumeMounts": [mount]}], volumes=[volume], novel=2)
+    (container,) = spec["containers"]
+    assert (container["future"], container["volumeMounts"][0], spec["volumes"][0], spec["novel"]) == (
+        1,
+        mount,
+        volume,
+        2,
+    )
+
+
+def test_injecting_again_changes_nothing_even_after_other_admission_steps():
+    spec = injected()
+    spec["volumes"].append({"name": "token", "projected": {}})
+    spec["initContainers"][0]["volumeMounts"].append({"name": "token", "mountPath": "/var/run/secrets"})
+    spec["initContainers"][0]["resources"] = {"limits": {"cpu": "1"}}
+    assert injected(**spec) == spec
+
+
+def test_a_container_put_in_front_by_another_injector_starts_after_the_sidecar():
+    spec = injected()
+    spec["initContainers"].insert(0, {"name": "mesh"})
+    spec = injected(**spec)
+    assert [each["name"] for each in spec["initContainers"]] == ["stoker", "mesh"]
+    assert seen_by(spec, "mesh") == {"/data": "data of imagenet"}
+
+
+def test_a_copied_pod_follows_its_new_annotation():
+    assert injected("c:/z", **injected("a:/x,b:/y")) == injected("c:/z")
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"containers": [{"name": "stoker"}]}, "container named 'stoker'"),
+        ({"initContainers": [{"name": "stoker"}]}, "container named 'stoker'"),
+        ({"volumes": [{"name": "stoker-data-0", "emptyDir": {}}]}, "volume named 'stoker-data-0'"),
+        ({"containers": [{"name": "c", "volumeMounts": [{"name": "v", "mountPath": "/data/"}]}]}, "already mounts"),
+    ],
+)
+def test_a_clash_with_the_pods_own_names_and_paths_is_refused(spec, cause):
+    with pytest.raises(BadInput, match=cause):
+        injected(**spec)

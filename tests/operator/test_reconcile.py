@@ -1,0 +1,157 @@
+import base64
+
+import msgspec
+import pytest
+
+from stoker.operator.control_loop import ControlLoop
+from stoker.operator.kube import Ref
+from stoker.operator.reconcile import MAX_CREDENTIALS, Reconciler
+from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, DatasetConfig, RuntimeConfig, TierConfig
+from tests.operator.fake_kube import INSTALLATION, FakeKube
+
+WORKERS = Ref("DaemonSet", "stoker-system", "stoker-worker-default")
+IMAGENET = Ref("Dataset", "team", "imagenet")
+
+
+@pytest.fixture
+def kube():
+    kube = FakeKube()
+    kube.put_runtime()
+    kube.put_secret("keys", AWS_ACCESS_KEY_ID=b"first\r\n")
+    kube.put_dataset(secret="keys")
+    return kube
+
+
+@pytest.fixture
+async def reconciler(kube):
+    """One that has made a pass."""
+    reconciler = Reconciler(kube, INSTALLATION)
+    await reconciler.reconcile()
+    kube.writes.clear()
+    return reconciler
+
+
+def configs(kube, key=DATASET_KEY, kind=DatasetConfig):
+    values = [manifest["data"][key] for manifest in kube.objects.values() if key in manifest.get("data", {})]
+    return [msgspec.json.decode(base64.b64decode(value), type=kind) for value in values]
+
+
+async def test_a_dataset_becomes_untrusted_worker_configuration(kube, reconciler):
+    (config,) = configs(kube)
+    assert (config.name, config.uid) == ("team/imagenet", kube.objects[IMAGENET]["metadata"]["uid"])
+    (source,) = config.sources
+    assert (source.uri, source.credentials, source.trusted) == (
+        "s3://bucket/data",
+        {"AWS_ACCESS_KEY_ID": "first"},
+        False,
+    )
+
+
+async def test_a_runtime_becomes_workers_with_a_folder_of_their_own(kube, reconciler):
+    placement = {"nodeSelector": {"pool": "gpu"}, "tolerations": [{"operator": "Exists"}]}
+    runtime = kube.put_runtime(resources={"limits": {"cpu": 2}}, **placement)
+    await reconciler.reconcile()
+    assert configs(kube, RUNTIME_KEY, RuntimeConfig)[0].tiers == (TierConfig(path="/mnt/nvme/default", size=1 << 30),)
+    workers = kube.objects[WORKERS]
+    assert workers["metadata"]["ownerReferences"][0]["uid"] == runtime["metadata"]["uid"]
+    pod = workers["spec"]["template"]["spec"]
+    assert pod | placement == pod
+    assert pod["containers"][0]["resources"] == {"limits": {"cpu": 2}}
+    on_node = {volume["name"]: volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
+    assert set(on_node.values()) == {"/run/stoker/default", "/mnt/nvme/default"}
+    assert on_node.items() <= {(each["name"], each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
+
+
+async def test_nothing_is_written_while_nothing_changes(kube, reconciler):
+    loop = ControlLoop(kube, None, INSTALLATION)
+    await loop.report(await reconciler.reconcile())
+    assert kube.objects[IMAGENET]["status"]["phase"] == "Pending"
+    kube.writes.clear()
+    kube.objects[WORKERS]["metadata"]["resourceVersion"] = "changed by its status"
+    declared = await reconciler.reconcile()
+    await loop.report(declared)
+    await loop.report(declared)
+    assert kube.writes == []
+
+
+async def test_the_token_is_random_and_outlives_the_operator(kube, reconciler):
+    kube.put_runtime("other")
+    (before,) = configs(kube, RUNTIME_KEY, RuntimeConfig)
+    await Reconciler(kube, INSTALLATION).reconcile()
+    default, other = configs(kube, RUNTIME_KEY, RuntimeConfig)
+    assert before.token == default.token != other.token
+    assert len(other.token) >= 32
+
+
+async def test_only_a_new_source_changes_the_generation(kube, reconciler):
+    (before,) = configs(kube)
+    kube.put_secret("keys", AWS_ACCESS_KEY_ID=b"second")
+    kube.put_dataset(secret="keys", preload="Never")
+    await reconciler.reconcile()
+    (after,) = configs(kube)
+    assert (after.sources[0].credentials, after.preload) == ({"AWS_ACCESS_KEY_ID": "second"}, "Never")
+    assert after.generation == before.generation
+
+    kube.put_dataset(uri="s3://bucket/other", secret="keys")
+    await reconciler.reconcile()
+    assert configs(kube)[0].generation != before.generation
+
+
+async def test_edited_and_deleted_children_are_repaired(kube, reconciler):
+    rendered = kube.objects[WORKERS]
+    kube.put("DaemonSet", WORKERS.name, WORKERS.namespace, rendered["metadata"]["labels"], spec={})
+    del kube.objects[next(ref for ref in kube.objects if ref.name.startswith("stoker-dataset-"))]
+    await reconciler.reconcile()
+    assert kube.objects[WORKERS]["spec"] == rendered["spec"]
+    assert len(configs(kube)) == 1
+
+
+async def test_what_was_deleted_while_the_operator_was_down_loses_its_children(kube, reconciler):
+    kube.put_secret("unrelated", "stoker-system", key=b"value")
+    del kube.objects[IMAGENET]
+    await Reconciler(kube, INSTALLATION).reconcile()
+    assert configs(kube) == []
+    del kube.objects[Ref("CacheRuntime", name="default")]
+    await Reconciler(kube, INSTALLATION).reconcile()
+    assert {ref.name for ref in kube.objects} == {"keys", "unrelated"}
+
+
+async def test_a_missing_secret_is_reported_and_costs_no_cache(kube, reconciler):
+    del kube.objects[Ref("Secret", "team", "keys")]
+    kube.put_secret("keys", "another-team", AWS_ACCESS_KEY_ID=b"theirs")
+    (dataset,) = (await reconciler.reconcile()).datasets
+    assert dataset.problem.reason == "SecretNotFound"
+    assert kube.writes == []
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(b"\xff\xfe", "not text"), (b"x" * MAX_CREDENTIALS, "more than 64Ki")], ids=["binary", "large"]
+)
+async def test_a_bad_secret_fails_only_its_dataset(kube, reconciler, value, cause):
+    kube.put_secret("keys", AWS_ACCESS_KEY_ID=value)
+    kube.put_dataset("public")
+    bad, good = (await reconciler.reconcile()).datasets
+    assert cause in bad.problem.message
+    assert good.problem is None
+    assert len(configs(kube)) == 2
+
+
+async def test_a_dataset_follows_its_runtime(kube, reconciler):
+    kube.put_dataset(runtimes=["nvme"])
+    (dataset,) = (await reconciler.reconcile()).datasets
+    assert (dataset.problem.reason, configs(kube)) == ("RuntimeNotFound", [])
+    kube.put_runtime("nvme")
+    await reconciler.reconcile()
+    (secret,) = (manifest for manifest in kube.objects.values() if DATASET_KEY in manifest.get("data", {}))
+    assert secret["metadata"]["labels"]["stoker.dev/runtime"] == "nvme"
+
+
+@pytest.mark.parametrize(
+    ("size", "refused", "cause"),
+    [("500m", set(), "ambiguous"), (10, set(), "at least 1Mi"), ("2Gi", {"DaemonSet"}, "DaemonSet is invalid")],
+)
+async def test_a_mistaken_runtime_is_reported_and_leaves_its_workers_running(kube, reconciler, size, refused, cause):
+    kube.put_runtime(size=size, nodeSelector={"pool": "gpu"})
+    kube.refused_kinds = refused
+    assert cause in (await reconciler.reconcile()).runtimes["default"].problem.message
+    assert kube.writes == []

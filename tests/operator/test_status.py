@@ -1,0 +1,96 @@
+import aiohttp
+import msgspec
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from stoker.operator.polling import poll_workers
+from stoker.operator.reconcile import DatasetState, RuntimeState
+from stoker.operator.status import Workers, dataset_status, runtime_status
+from stoker.protocol.status import STATUS_ROUTE, DatasetStatus, Problem, WorkerStatus
+
+RESOURCE = {"metadata": {"uid": "u1", "generation": 3}}
+DENIED = Problem(reason="AccessDenied", message="the store refused the keys")
+
+
+def worker(**fields):
+    report = {"name": "team/data", "uid": "u1", "generation": "g1", "snapshot": "s1", "sealed": True}
+    report |= {"files": 10, "total_bytes": 2048} | fields
+    return WorkerStatus(cache_size=1 << 30, cache_used=1 << 20, datasets=[DatasetStatus(**report)])
+
+
+def nodes(*answers, wanted=3):
+    return Workers(wanted, {f"node{number}": answer for number, answer in enumerate(answers, 1)})
+
+
+def status_of(*answers, resource=RESOURCE, now="then"):
+    return dataset_status(DatasetState(resource, "default", "g1"), nodes(*answers), now)
+
+
+def test_the_figures_are_the_fullest_workers_and_rounded_down():
+    status = status_of(worker(cached_bytes=100), worker(cached_bytes=2047), worker(sealed=False, files=2))
+    assert (status.phase, status.files, status.size, status.cached) == ("Ready", 10, "2Ki", "99%")
+    assert status.observed_generation == 3
+
+
+@pytest.mark.parametrize(
+    ("answers", "phase", "reason"),
+    [
+        ([], "Pending", "NoWorker"),
+        ([worker(snapshot="")], "Pending", "Connecting"),
+        ([worker(uid="of an earlier Dataset")], "Pending", "Connecting"),
+        ([worker(generation="of an earlier source", problem=DENIED)], "Pending", "Connecting"),
+        ([worker(sealed=False)], "Scanning", "Serving"),
+        ([worker(files=0, total_bytes=0)], "Ready", "Serving"),
+        ([worker(problem=DENIED), worker(snapshot="")], "Failed", "AccessDenied"),
+    ],
+)
+def test_the_phase_follows_what_workers_report(answers, phase, reason):
+    status = status_of(*answers)
+    assert (status.phase, status.conditions[0].reason) == (phase, reason)
+
+
+def test_a_failure_on_one_node_and_keys_left_out_are_told_while_the_rest_serves():
+    (ready,) = status_of(worker(left_out_count=4), worker(problem=DENIED)).conditions
+    assert ready.status == "True"
+    assert ready.message.startswith("fails on node node2: the store refused the keys; keys left out")
+
+
+def test_the_transition_time_moves_only_with_readiness():
+    resource = RESOURCE | {"status": status_of(worker(sealed=False)).manifest()}
+    assert status_of(worker(), resource=resource, now="later").conditions[0].last_transition_time == "then"
+    assert status_of(resource=resource, now="later").conditions[0].last_transition_time == "later"
+
+
+@pytest.mark.parametrize(
+    ("workers", "reason", "capacity"),
+    [
+        (nodes(wanted=0), "NoMatchingNode", "0B"),
+        (nodes(worker()), "WorkersNotReady", "1Gi"),
+        (nodes(worker(), worker(), wanted=2), "Serving", "2Gi"),
+    ],
+)
+def test_a_runtime_is_ready_when_all_its_workers_answer(workers, reason, capacity):
+    status = runtime_status(RuntimeState(RESOURCE, "token"), workers, "now")
+    assert (status.conditions[0].reason, status.capacity) == (reason, capacity)
+
+
+async def test_only_running_workers_are_polled_and_only_with_the_token_do_they_count():
+    async def answer(request):
+        if request.headers["Authorization"] != "Bearer right":
+            raise web.HTTPUnauthorized
+        return web.Response(body=msgspec.json.encode(worker()))
+
+    def pod(node, **status):
+        return {"metadata": {"name": node}, "spec": {"nodeName": node}, "status": status}
+
+    pods = [
+        pod("running", phase="Running", podIP="127.0.0.1"),
+        pod("ended", phase="Failed", podIP="127.0.0.1"),
+        pod("starting", phase="Pending"),
+    ]
+    app = web.Application()
+    app.router.add_get(STATUS_ROUTE, answer)
+    async with Server(app) as server, aiohttp.ClientSession() as session:
+        assert await poll_workers(session, pods, "right", server.port) == {"running": worker()}
+        assert await poll_workers(session, pods, "wrong", server.port) == {}
