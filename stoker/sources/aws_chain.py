@@ -1,8 +1,6 @@
 """The standard AWS settings and credential providers, for trusted sources. No service model is loaded."""
 
-import asyncio
 import os
-import time
 from typing import Any
 
 from aiobotocore.session import AioSession
@@ -12,10 +10,6 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 
 from stoker.api.errors import AccessDenied, BadInput, Unavailable
 from stoker.sources.sigv4 import Keys
-
-REUSE_FOR = 10.0
-"""botocore asks the provider on every call once credentials have under ten minutes left."""
-RELOAD_AT_MOST_EVERY = 1.0
 
 
 class AwsChain:
@@ -32,40 +26,23 @@ class AwsChain:
         except BotoCoreError as error:
             raise BadInput(f"AWS settings: {error}") from None
         self._provider: Any = None
-        self._keys: Keys | None = None
-        self._loaded_at = self._fresh_until = -float("inf")
-        self._lock = asyncio.Lock()
+        self._searched = False
 
-    async def keys(self) -> Keys | None:
-        """None when no provider has any."""
-        if time.monotonic() > self._fresh_until:
-            async with self._lock:
-                if time.monotonic() > self._fresh_until:
-                    await self._fetch(reload=self._loaded_at < 0)
-        return self._keys
-
-    async def renew(self, refused: Keys | None) -> bool:
-        """Go through the providers again, as files and helpers may have new keys. True if they do."""
-        async with self._lock:
-            if self._keys == refused:
-                if time.monotonic() - self._loaded_at < RELOAD_AT_MOST_EVERY:
-                    return False
-                await self._fetch(reload=True)
-        return self._keys != refused
-
-    async def _fetch(self, *, reload: bool) -> None:
+    async def fetch(self, afresh: bool) -> Keys | None:
+        """`afresh` goes through the providers again, as a file or a helper program may have new keys."""
         try:
-            if reload:
+            if afresh or not self._searched:
                 session = AioSession()
                 if region := os.environ.get("AWS_REGION"):  # botocore reads only AWS_DEFAULT_REGION
                     session.set_config_variable("region", region)
                 self._provider = await session.get_credentials()
-                self._loaded_at = time.monotonic()
+                self._searched = True
             frozen = self._provider and await self._provider.get_frozen_credentials()
         except (BotoConnectionError, HTTPClientError, CredentialRetrievalError) as error:
             raise Unavailable(f"cannot get AWS credentials: {error}") from None
         except (BotoCoreError, ClientError, RuntimeError, OSError, ValueError) as error:
             busy = isinstance(error, ClientError) and error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
             raise (Unavailable if busy else AccessDenied)(f"cannot get AWS credentials: {error}") from None
-        self._keys = frozen and Keys(frozen.access_key.strip(), frozen.secret_key.strip(), (frozen.token or "").strip())
-        self._fresh_until = time.monotonic() + REUSE_FOR
+        if not frozen:
+            return None
+        return Keys(frozen.access_key.strip(), frozen.secret_key.strip(), (frozen.token or "").strip())

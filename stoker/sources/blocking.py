@@ -21,6 +21,14 @@ THREADS = 32
 """A network file system needs many calls in flight. A pool per store keeps a hung one from stalling the others."""
 
 
+def to_page(items: list[Item]) -> Page:
+    return Page(
+        [item for item in items if isinstance(item, StoredObject)],
+        [item for item in items if isinstance(item, str)],
+        [item for item in items if isinstance(item, LeftOut)],
+    )
+
+
 class BlockingStore(Store):
     has_folders = True
 
@@ -42,13 +50,8 @@ class BlockingStore(Store):
             batch = await self._run(lambda: list(islice(items, query.limit)))
         except Unavailable as error:
             # An iterator that failed is finished: asking it again would end the listing early.
-            raise StokerError(str(error)) if query.cursor else error from None
-        page = Page(
-            [item for item in batch if isinstance(item, StoredObject)],
-            [item for item in batch if isinstance(item, str)],
-            [item for item in batch if isinstance(item, LeftOut)],
-        )
-        return page, (number + 1, items) if len(batch) == query.limit else None
+            raise (StokerError if query.cursor else Unavailable)(str(error)) from None
+        return to_page(batch), (number + 1, items) if len(batch) == query.limit else None
 
     async def stat(self, key: str) -> StoredObject | None:
         try:

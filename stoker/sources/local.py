@@ -17,6 +17,7 @@ _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.
 
 
 def connect(settings: Settings) -> tuple[Store, str]:
+    settings.expect_no_endpoint()
     path = settings.rest
     if settings.scheme:
         host, _, below = path.partition("/")

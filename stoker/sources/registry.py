@@ -19,7 +19,6 @@ _MODULES = {
     **dict.fromkeys(("webhdfs", "swebhdfs"), "webhdfs"),
     **dict.fromkeys(("http", "https"), "web"),
 }
-_EXTRAS = {"azure": "azure", "pyarrow": "hdfs"}
 
 
 def open_source(config: SourceConfig) -> Source:
@@ -31,11 +30,5 @@ def open_source(config: SourceConfig) -> Source:
             f"{what} would use the worker's own files or identity, which only an administrator can allow; "
             f"use one of {', '.join(UNTRUSTED_SCHEMES)}"
         )
-    try:
-        store, root = import_module(f"stoker.sources.{_MODULES.get(settings.scheme, 'any_fsspec')}").connect(settings)
-    except ModuleNotFoundError as error:
-        extra = _EXTRAS.get((error.name or "").partition(".")[0])
-        if extra is None:
-            raise
-        raise BadInput(f"{settings.scheme}:// needs Stoker's {extra} extra: pip install '.[{extra}]'") from None
+    store, root = import_module(f"stoker.sources.{_MODULES.get(settings.scheme, 'any_fsspec')}").connect(settings)
     return RootedSource(store, root, settings.secrets)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError, Unavailable
+from stoker.api.errors import BadInput, NotFound, StokerError, Unavailable
 from stoker.api.objects import LeftOut, StoredObject
 from stoker.sources.base import Page, Source
 from stoker.sources.retries import retry
@@ -32,28 +32,12 @@ class RootedSource(Source):
     async def check(self) -> None:
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
-                is_object = await self._ask(self._root_is_object, CHECK_PATIENCE)
+                is_object = await self._ask(partial(self._store.is_object, self._root), CHECK_PATIENCE)
         except TimeoutError:
             raise Unavailable(f"{self.identity}: no answer within {CHECK_TIMEOUT:g} s") from None
         if is_object:
             self._only = self._root.rpartition("/")[2]
             self._base = self._root.removesuffix(self._only)
-
-    async def _root_is_object(self) -> bool:
-        folder = f"{self._root}/" if self._root else ""
-        try:
-            page, cursor = await self._store.list_page(Query(folder, limit=1))
-        except (NotFound, AccessDenied) as refusal:
-            # Reading one object needs no right to list.
-            try:
-                if self._root and await self._store.stat(self._root):
-                    return True
-            except (NotFound, AccessDenied):
-                pass
-            raise refusal
-        if page.objects or page.prefixes or cursor is not None or self._store.has_folders or not self._root:
-            return False
-        return await self._store.stat(self._root) is not None
 
     def list_dir(self, prefix: str) -> AsyncGenerator[Page]:
         return self._pages(prefix, None)

@@ -6,15 +6,16 @@ from urllib.parse import quote, unquote
 
 from aiohttp import ClientResponse
 
-from stoker.api.errors import AccessDenied, NotFound, StokerError, Unavailable
+from stoker.api.errors import AccessDenied, StokerError, Unavailable
 from stoker.api.objects import StoredObject
 from stoker.sources import s3_xml
+from stoker.sources.answers import describe, etag, read_document, read_range, status_failure
 from stoker.sources.base import Page
 from stoker.sources.s3_profiles import REGION, Profile, oss_profile, s3_profile
 from stoker.sources.settings import Settings
 from stoker.sources.sigv4 import Keys, sign
-from stoker.sources.store import Query, Store, gone
-from stoker.sources.transport import Transport, http_time, range_header, read_document, read_range, status_failure
+from stoker.sources.store import Query, Store, gone, no_bucket
+from stoker.sources.transport import Transport, query_string, range_header
 
 T = TypeVar("T")
 
@@ -67,23 +68,19 @@ class S3Store(Store):
         return page, unquote(token) if token and self._profile.oss else token  # OSS encodes the token like a key
 
     async def stat(self, key: str) -> StoredObject | None:
-        async def describe(response: ClientResponse) -> StoredObject:
-            if response.content_length is None:
-                raise StokerError(f"the store gives no size for {key!r}")
-            return StoredObject(
-                key, response.content_length, _etag(response), http_time(response.headers.get("Last-Modified"))
-            )
+        async def receive(response: ClientResponse) -> StoredObject:
+            return describe(key, response)
 
         if len(key.encode()) > MAX_KEY_BYTES:
             return None
         try:
-            return await self._call("HEAD", key, {}, {}, describe)
+            return await self._call("HEAD", key, {}, {}, receive)
         except _NoSuchKey:
             return None
 
     async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
         async def receive(response: ClientResponse) -> bytes:
-            if _etag(response) != stored.version:  # not every store honours If-Match
+            if etag(response) != stored.version:  # not every store honours If-Match
                 raise _NoSuchKey
             return await read_range(response, stored, offset, length)
 
@@ -120,9 +117,9 @@ class S3Store(Store):
         headers: dict[str, str],
         receive: Callable[[ClientResponse], Awaitable[T]],
     ) -> T:
-        keys, region = await self._profile.supply.keys(), self._region
+        keys, region = await self._profile.supply.get(), self._region
         path = f"{self._path}/{quote(key)}" if key else self._path or "/"
-        query = "&".join([f"{name}={quote(value, safe='')}" for name, value in sorted(params.items())])
+        query = query_string(params)
         if keys:
             headers = headers | sign(keys, region, self._service, method, self._host, path, query)
         url = f"{self._origin}{path}?{query}" if query else self._origin + path
@@ -148,21 +145,15 @@ class S3Store(Store):
 
     def _failure(self, status: int, code: str, keys: Keys | None) -> StokerError:
         if code in ("NoSuchBucket", "InvalidBucketName"):
-            return NotFound(f"bucket {self._profile.bucket} does not exist")
+            return no_bucket(self._profile.bucket)
         if code in _EXPIRED:
             return AccessDenied(f"the credentials have expired ({code})")
         if code in _BAD_KEYS:
             return AccessDenied(f"the store refused the credentials ({code})")
         if code == "RequestTimeTooSkewed":
             return AccessDenied("this machine's clock is too far from the store's (RequestTimeTooSkewed)")
-        if status in (401, 403) and keys is None:
-            return AccessDenied("no credentials were found, and the bucket is not public")
         if status in (301, 307):
             return StokerError("the bucket is in another region, which this endpoint does not serve")
         if code in ("RequestTimeout", "SlowDown"):
             return Unavailable(f"the store is failing or busy ({code})")
-        return status_failure(status, code)
-
-
-def _etag(response: ClientResponse) -> str:
-    return response.headers.get("ETag", "").strip('"')
+        return status_failure(status, code, anonymous=keys is None)

@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import Protocol
 
 from yarl import URL
 
 from stoker.api.errors import BadInput
+from stoker.sources.renewing import Renewing
 from stoker.sources.settings import Settings, parse_endpoint
 from stoker.sources.sigv4 import Keys
 
@@ -18,26 +18,10 @@ _OSS_KEYS = (
 )
 
 
-class KeySupply(Protocol):
-    async def keys(self) -> Keys | None: ...
-    async def renew(self, refused: Keys | None) -> bool: ...
-
-
-@dataclass(frozen=True)
-class FixedKeys:
-    value: Keys | None
-
-    async def keys(self) -> Keys | None:
-        return self.value
-
-    async def renew(self, refused: Keys | None) -> bool:
-        return False
-
-
 @dataclass(frozen=True)
 class Profile:
     bucket: str
-    supply: KeySupply
+    supply: Renewing[Keys]
     region: str
     endpoint: URL | None
     """None is AWS, where the address follows from the region."""
@@ -63,7 +47,7 @@ def s3_profile(settings: Settings, bucket: str) -> Profile:
         return oss_profile(settings, bucket)
     settings.expect_credentials(*_AWS_KEYS[:2], "AWS_REGION", "AWS_DEFAULT_REGION")
     given = not settings.credentials.keys().isdisjoint(_AWS_KEYS)
-    supply: KeySupply = FixedKeys(_keys(settings, _AWS_KEYS) if given else None)
+    supply = Renewing.fixed(_keys(settings, _AWS_KEYS) if given else None)
     region = settings.get("AWS_REGION", "AWS_DEFAULT_REGION")
     addressing: str | None = settings.get("AWS_S3_ADDRESSING_STYLE")
     ca_file = None
@@ -73,8 +57,8 @@ def s3_profile(settings: Settings, bucket: str) -> Profile:
         chain = AwsChain()
         endpoint = endpoint or (parse_endpoint(chain.endpoint) if chain.endpoint else None)
         region, addressing, ca_file = region or chain.region or "", addressing or chain.addressing, chain.ca_file
-        if not given and settings.get("AWS_NO_SIGN_REQUEST").lower() not in ("1", "true", "yes"):
-            supply = chain
+        if not given and not settings.flag("AWS_NO_SIGN_REQUEST"):
+            supply = Renewing(chain.fetch)
     # A dot in the bucket's name would not match AWS's wildcard certificate.
     fits_host = endpoint is None and re.fullmatch(r"[a-z0-9-]{3,63}", bucket) is not None
     oss = _is_oss(endpoint)
@@ -93,9 +77,9 @@ def oss_profile(settings: Settings, bucket: str) -> Profile:
         endpoint = URL(f"https://oss-{region}.aliyuncs.com")
     if not region and (match := re.search(r"oss-([a-z0-9-]+?)(-internal)?\.", endpoint.host or "")):
         region = match[1]
-    families = sorted(families, key=settings.credentials.keys().isdisjoint)  # the environment comes last
-    keys = next(filter(None, (_keys(settings, names) for names in families)), None)
-    return _checked(Profile(bucket, FixedKeys(keys), region or "us-east-1", endpoint, virtual_host=True, oss=True))
+    ranked = sorted(families, key=settings.credentials.keys().isdisjoint)  # the environment comes last
+    keys = next(filter(None, (_keys(settings, names) for names in ranked)), None)
+    return _checked(Profile(bucket, Renewing.fixed(keys), region or "us-east-1", endpoint, virtual_host=True, oss=True))
 
 
 def _is_oss(endpoint: URL | None) -> bool:

@@ -6,8 +6,9 @@ from functools import lru_cache
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from stoker.api.errors import StokerError, Unavailable
+from stoker.api.errors import StokerError
 from stoker.api.objects import StoredObject
+from stoker.sources.answers import parse_xml
 from stoker.sources.base import Page
 from stoker.sources.store import SECOND
 
@@ -55,12 +56,7 @@ def parse_error(body: bytes) -> tuple[str, str]:
 
 
 def _open(body: bytes, expected: str) -> tuple[ElementTree.Element, str, Callable[[str], str]]:
-    try:
-        root = ElementTree.fromstring(body)
-    except ElementTree.ParseError:
-        root = ElementTree.Element("")
-    if not root.tag.endswith(expected):
-        raise Unavailable("the answer is not an S3 listing; is the endpoint right?")
+    root = parse_xml(body, expected)
     ns = root.tag.removesuffix(expected)
     return root, ns, _decode if root.findtext(ns + "EncodingType") == "url" else str
 

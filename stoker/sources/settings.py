@@ -3,6 +3,8 @@
 import os
 import re
 from dataclasses import dataclass, field
+from hashlib import sha256
+from importlib import import_module
 
 from yarl import URL
 
@@ -46,10 +48,19 @@ class Settings:
                     return value
         return ""
 
-    def endpoint_url(self, *variables: str) -> URL | None:
+    def flag(self, name: str) -> bool:
+        return self.get(name).lower() in ("1", "true", "yes")
+
+    def expect_no_endpoint(self) -> None:
+        if self.endpoint:
+            raise BadInput("this kind of source takes no endpoint: its URI says where it is")
+
+    def endpoint_url(self, variable: str = "", variable_scheme: str = "https") -> URL | None:
         """Never taken from the credentials, where it would get past an administrator's list of endpoints."""
-        given = [self.endpoint, *(os.environ.get(name, "") for name in variables if self.trusted)]
-        return next((parse_endpoint(text) for text in given if text.strip()), None)
+        if self.endpoint:
+            return parse_endpoint(self.endpoint)
+        text = os.environ.get(variable, "").strip() if self.trusted else ""
+        return parse_endpoint(text, variable_scheme) if text else None
 
     def bucket_and_root(self) -> tuple[str, str]:
         """Split by hand, because `?`, `#` and `%` are ordinary characters in a key."""
@@ -67,12 +78,24 @@ class Settings:
             raise BadInput(f"the credentials have none of the keys that {self.scheme}:// uses: {', '.join(names)}")
 
 
-def parse_endpoint(text: str) -> URL:
+def parse_endpoint(text: str, default_scheme: str = "https") -> URL:
     text = text.strip().rstrip("/")
     try:
-        url = URL(text if "://" in text else f"https://{text}")
+        url = URL(text if "://" in text else f"{default_scheme}://{text}")
     except ValueError:
         url = URL()
     if url.scheme not in ("http", "https") or not url.host or "@" in text or url.query_string or " " in text:
         raise BadInput("an endpoint must look like https://HOST[:PORT], with no credentials in it")
     return url
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    try:
+        import_module(module)
+    except ImportError:
+        raise BadInput(f"{purpose} needs Stoker's {extra} extra: pip install '.[{extra}]' in its checkout") from None
+
+
+def fingerprint(text: str) -> str:
+    """Tells apart, in an identity, URIs that differ only in a part which may be secret."""
+    return f"[{sha256(text.encode()).hexdigest()[:12]}]" if text else ""

@@ -1,10 +1,11 @@
 """The few requests that each kind of store implements. `rooted` builds a whole Source from them."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.api.errors import VersionGone
+from stoker.api.errors import AccessDenied, NotFound, VersionGone
 from stoker.api.objects import StoredObject
 from stoker.sources.base import Page
 
@@ -46,12 +47,29 @@ class Store(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    async def is_object(self, root: str) -> bool:
+        """Whether a source's root is one object and not a tree. Raises if it cannot be used as either."""
+        try:
+            page, cursor = await self.list_page(Query(f"{root}/" if root else "", limit=1))
+        except (NotFound, AccessDenied):
+            with suppress(NotFound, AccessDenied):  # reading one object needs no right to list
+                if root and await self.stat(root):
+                    return True
+            raise
+        if page.objects or page.prefixes or cursor is not None or self.has_folders or not root:
+            return False
+        return await self.stat(root) is not None
+
     async def is_dir(self, prefix: str) -> bool:
         page, cursor = await self.list_page(Query(prefix, limit=1))
         while cursor is not None and not (page.objects or page.prefixes):
             page, cursor = await self.list_page(Query(prefix, cursor=cursor))
-        return self.has_folders or bool(page.objects or page.prefixes)
+        return bool(page.objects or page.prefixes)
 
 
 def gone(stored: StoredObject) -> VersionGone:
     return VersionGone(f"{stored.key!r} was replaced or deleted")
+
+
+def no_bucket(name: str) -> NotFound:
+    return NotFound(f"bucket {name} does not exist")

@@ -1,4 +1,4 @@
-"""HTTP for the stores that speak it: one connection pool, typed failures, and checked ranges."""
+"""HTTP for the stores that speak it: one connection pool, and network failures put into words."""
 
 import ipaddress
 import os
@@ -7,22 +7,18 @@ import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
 
-from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError, Unavailable
+from stoker.api.errors import AccessDenied, BadInput, StokerError, Unavailable
 from stoker.api.objects import StoredObject
 from stoker.sources.settings import Settings
-from stoker.sources.store import SECOND, gone
 
 CONNECT_TIMEOUT = 5.0
 SILENCE_TIMEOUT = 15.0
-MAX_SKIP = 256 << 20
-"""How far into an object we read to reach a range that the server ignored; the cost grows with the square."""
-MAX_DOCUMENT = 64 << 20
 
 _METADATA_SERVICES = {"100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"}
 
@@ -123,59 +119,10 @@ def network_failure(error: BaseException, host: str) -> StokerError:
     return Unavailable(f"the connection to {host} broke ({type(error).__name__})")
 
 
-def status_failure(status: int, detail: str = "") -> StokerError:
-    answer = f"HTTP {status} {detail}".strip()
-    if status in (401, 403):
-        return AccessDenied(f"access denied; check the credentials ({answer})")
-    if status in (404, 410):
-        return NotFound(f"not found ({answer})")
-    if status in (408, 429, 499) or (status >= 500 and status != 501):
-        return Unavailable(f"the store is failing or busy ({answer})")
-    return StokerError(f"the store refused the request ({answer})")
-
-
-def http_time(text: str | None) -> int:
-    parsed = parsedate_tz(text) if text else None
-    return mktime_tz(parsed) * SECOND if parsed else 0
+def query_string(params: Mapping[str, str]) -> str:
+    """Sorted and fully escaped, which is the form that gets signed."""
+    return "&".join([f"{name}={quote(value, safe='')}" for name, value in sorted(params.items())])
 
 
 def range_header(stored: StoredObject, offset: int, length: int) -> dict[str, str]:
     return {} if length == stored.size else {"range": f"bytes={offset}-{offset + length - 1}"}
-
-
-async def read_document(response: aiohttp.ClientResponse) -> bytes:
-    """A listing or an error, which a wrong endpoint must not be able to make endless."""
-    body = bytearray()
-    async for chunk in response.content.iter_any():
-        body += chunk
-        if len(body) > MAX_DOCUMENT:
-            raise StokerError(f"the store's answer is over the limit of {MAX_DOCUMENT >> 20} MiB")
-    return bytes(body)
-
-
-async def read_range(response: aiohttp.ClientResponse, stored: StoredObject, offset: int, length: int) -> bytes:
-    """The wanted bytes out of a 200 or 206 answer whose version the caller has checked."""
-    if response.status == 206:
-        span, _, size = response.headers.get("Content-Range", "").partition("/")
-        if size.isdecimal() and int(size) != stored.size:
-            raise gone(stored)
-        if span != f"bytes {offset}-{offset + length - 1}":
-            raise Unavailable(f"the store sent the wrong range of {stored.key!r}")
-        skip, expected = 0, length
-    else:
-        skip, expected = offset, stored.size
-    if response.content_length not in (None, expected):
-        raise Unavailable(f"the store sent {response.content_length} bytes of {stored.key!r} instead of {expected}")
-    if skip > MAX_SKIP:
-        raise StokerError(f"the server ignores ranges, so only the first {MAX_SKIP >> 20} MiB of a file can be read")
-    if response.content_length == length:
-        return await response.read()
-    try:
-        for start in range(0, skip, 1 << 20):
-            await response.content.readexactly(min(skip - start, 1 << 20))
-        data = await response.content.readexactly(length)
-    except EOFError:
-        raise Unavailable(f"the store sent too little of {stored.key!r}") from None
-    if skip + length == expected and await response.content.read(1):
-        raise Unavailable(f"the store sent too much of {stored.key!r}")
-    return data

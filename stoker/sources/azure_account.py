@@ -1,0 +1,120 @@
+"""Where an Azure storage account is, and how requests to it are authorised."""
+
+import asyncio
+import hmac
+import re
+import time
+from base64 import b64decode, b64encode
+from dataclasses import dataclass, replace
+from typing import Any
+
+from yarl import URL
+
+from stoker.api.errors import AccessDenied, BadInput, Unavailable
+from stoker.sources.renewing import Renewing
+from stoker.sources.settings import Settings, parse_endpoint, require_extra
+
+_AZURE_HOST = re.compile(r"([a-z0-9]+)\.(?:blob|dfs)\.(core\.(?:windows\.net|chinacloudapi\.cn|usgovcloudapi\.net))")
+_NAME = ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
+_KEY = ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY")
+_SAS = "AZURE_STORAGE_SAS_TOKEN"
+_CONNECTION = "AZURE_STORAGE_CONNECTION_STRING"
+_PRINCIPAL = ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
+
+
+@dataclass(frozen=True, repr=False)
+class Account:
+    name: str
+    url: URL
+    key: bytes
+    sas: str
+    token: Renewing[str]
+
+    def shared_key(self, method: str, path: str, params: dict[str, str], headers: dict[str, str]) -> str:
+        """The Authorization header, for a request whose only standard header that counts is If-Match."""
+        lines = [method, *[""] * 7, headers.get("if-match", ""), *[""] * 3]
+        lines += [f"{name}:{value}" for name, value in sorted(headers.items()) if name.startswith("x-ms-")]
+        lines += [f"/{self.name}{path}", *(f"{name}:{value}" for name, value in sorted(params.items()))]
+        signature = hmac.digest(self.key, "\n".join(lines).encode(), "sha256")
+        return f"SharedKey {self.name}:{b64encode(signature).decode()}"
+
+
+def find_account(settings: Settings, host: str) -> Account:
+    """`host` is what follows the `@` in abfs://container@account.dfs.core.windows.net, if anything."""
+    settings.expect_credentials(*_NAME, *_KEY, _SAS, _CONNECTION, "AZURE_CLIENT_SECRET", "AZURE_STORAGE_CLIENT_SECRET")
+    endpoint = settings.endpoint_url()
+    if any(value in settings.secrets for value in settings.credentials.values()):
+        settings = replace(settings, trusted=False)  # given credentials are not mixed with the environment's
+    parts = {
+        k.strip().lower(): v.strip() for k, _, v in (p.partition("=") for p in settings.get(_CONNECTION).split(";"))
+    }
+    in_uri = _AZURE_HOST.fullmatch(host)
+    if host and not in_uri:
+        raise BadInput(f"expected {settings.scheme}://CONTAINER@ACCOUNT.dfs.core.windows.net/PREFIX")
+    name = in_uri[1] if in_uri else parts.get("accountname") or settings.get(*_NAME)
+    if endpoint is None:
+        endpoint = _default_endpoint(settings, name, in_uri[2] if in_uri else "", parts)
+    key = parts.get("accountkey") or settings.get(*_KEY)
+    sas = (parts.get("sharedaccesssignature") or settings.get(_SAS)).removeprefix("?")
+    settings.secrets.update(filter(None, (key, sas)))
+    try:
+        key_bytes = b64decode(key, validate=True)
+    except ValueError:
+        raise BadInput("the Azure account key is not base64") from None
+    if key and not name:
+        raise BadInput(f"an Azure account key needs {_NAME[0]} with it")
+    if re.search(r"[\s#]", sas):
+        raise BadInput("the Azure SAS token must be a URL query, such as sv=...&sig=...")
+    return Account(
+        name, endpoint, key_bytes, "" if key else sas, Renewing.fixed(None) if key or sas else _entra(settings)
+    )
+
+
+def _default_endpoint(settings: Settings, name: str, domain: str, parts: dict[str, str]) -> URL:
+    if "blobendpoint" in parts and not domain:
+        url = parse_endpoint(parts["blobendpoint"])
+    elif re.fullmatch(r"[a-z0-9]{3,24}", name):
+        url = parse_endpoint(f"{name}.blob.{domain or parts.get('endpointsuffix', 'core.windows.net')}")
+    else:
+        raise BadInput(f"{settings.scheme}:// needs the account's name: set {_NAME[0]}")
+    if not (settings.trusted or _AZURE_HOST.fullmatch(url.host or "")):
+        raise BadInput("the connection string points outside Azure; give that address as the source's endpoint")
+    return url
+
+
+def _entra(settings: Settings) -> Renewing[str]:
+    tenant, client, secret = (settings.get(f"AZURE_STORAGE_{part}", f"AZURE_{part}") for part in _PRINCIPAL)
+    if settings.flag("AZURE_STORAGE_ANON") or not (secret or settings.trusted):
+        return Renewing.fixed(None)
+    if secret and not (tenant and client):
+        raise BadInput("AZURE_CLIENT_SECRET needs AZURE_TENANT_ID and AZURE_CLIENT_ID with it")
+    require_extra(
+        "azure", "azure.identity", "signing in to Azure without a key, a SAS token or AZURE_STORAGE_ANON=true"
+    )
+    from azure import identity
+    from azure.core.exceptions import AzureError, ClientAuthenticationError
+
+    token: Any = None
+    searched = False
+
+    def fetch(afresh: bool) -> str | None:
+        nonlocal token, searched
+        if afresh or not searched or (token and token.expires_on < time.time() + 300):
+            options: dict[str, Any] = {} if settings.trusted else {"authority": "login.microsoftonline.com"}
+            try:
+                with (
+                    identity.ClientSecretCredential(tenant, client, secret, **options)
+                    if secret
+                    else identity.DefaultAzureCredential()
+                ) as credential:
+                    token = credential.get_token("https://storage.azure.com/.default")
+            except (AzureError, ValueError) as error:
+                refused = isinstance(error, ClientAuthenticationError | ValueError)
+                if token or not refused:  # what worked before is likely to work again
+                    raise Unavailable(f"cannot get an Azure access token: {error}") from None
+                if client:  # otherwise no identity was set up, and the container may be public
+                    raise AccessDenied(f"cannot use the Azure credentials: {error}") from None
+            searched = True
+        return f"Bearer {token.token}" if token else None
+
+    return Renewing(lambda afresh: asyncio.to_thread(fetch, afresh))

@@ -1,0 +1,103 @@
+import os
+import socket
+import uuid
+from functools import partial
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from stoker.sources import retries
+from stoker.sources.registry import open_source
+from tests.stores.azure import FakeAzure
+from tests.stores.folder import Folder
+from tests.stores.gcs import FakeGCS
+from tests.stores.minio import MinIO
+from tests.stores.oss import FakeOSS
+from tests.stores.s3 import FakeS3
+from tests.stores.web import FakeWeb
+from tests.stores.webhdfs import FakeWebHDFS
+
+SERVERS = {
+    "s3": FakeS3,
+    "oss": FakeOSS,
+    "gcs": FakeGCS,
+    "azure": FakeAzure,
+    "webhdfs": FakeWebHDFS,
+    "http": FakeWeb,
+    "http-plain": partial(FakeWeb, ranges=False, validators=["Last-Modified"]),
+}
+
+
+class OtherFileSystem(LocalFileSystem):
+    """A back end that Stoker knows only through fsspec's registry."""
+
+    protocol = "other"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("other://"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No settings of the person running the tests, no host but loopback, and short pauses between retries."""
+    for name in list(os.environ):
+        cloud = name.startswith(("AWS_", "AZURE_", "GOOGLE_", "OSS_", "ALIBABA_", "HADOOP_", "STORAGE_EMULATOR"))
+        if (cloud and name != "AWS_EC2_METADATA_DISABLED") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **options):
+        if host != "127.0.0.1" and not host.endswith(".stores.test"):
+            raise socket.gaierror(socket.EAI_NONAME, "not a test host")
+        return resolve("127.0.0.1", *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.002)
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with MinIO(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def store(request, tmp_path, monkeypatch):
+    folder = tmp_path / "store"
+    folder.mkdir()
+    match request.param:
+        case "minio":
+            server = request.getfixturevalue("minio")
+            server.bucket = uuid.uuid4().hex
+            server.request("PUT", f"/{server.bucket}")
+            yield server
+        case "local":
+            yield Folder(folder)
+        case "hdfs":  # all of the real path but libhdfs, which needs Java and a cluster
+            arrow = pytest.importorskip("pyarrow.fs")
+            monkeypatch.setattr(arrow, "HadoopFileSystem", lambda **_: arrow.LocalFileSystem())
+            yield Folder(folder, f"hdfs://namenode:8020{folder}")
+        case "fsspec":
+            fsspec.register_implementation("other", OtherFileSystem)
+            yield Folder(folder, f"other://{folder}")
+        case kind:
+            with SERVERS[kind](page_size=3) as server:
+                yield server
+
+
+@pytest.fixture
+async def connect():
+    """Opens and checks a source, and closes it after the test."""
+    sources = []
+
+    async def opened(config):
+        sources.append(source := open_source(config))
+        await source.check()
+        return source
+
+    yield opened
+    for source in sources:
+        await source.close()

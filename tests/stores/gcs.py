@@ -1,0 +1,71 @@
+"""Google Cloud Storage's JSON API, with generations, paging and gzip transcoding, and a token server."""
+
+import gzip
+import re
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from stoker.api.source_config import SourceConfig
+from tests.stores.fake import FakeStore, from_token, iso_time, to_token
+
+TOKEN = "ya29.test-access-token"
+_PATH = re.compile(r"(/download)?/storage/v1/b/([^/]+)/o(?:/([^/]+))?")
+
+
+class FakeGCS(FakeStore):
+    bucket = "data"
+
+    def __init__(self, *, public=False, **options):
+        super().__init__(**options)
+        self.public = public
+        self.token = TOKEN
+
+    def config(self, root="", **changes):
+        defaults = {"endpoint": self.endpoint, "credentials": {"GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN}}
+        return SourceConfig(**{"uri": f"gs://{self.bucket}/{root}", **defaults, **changes})
+
+    def classify(self, http):
+        if http.path == "/token":
+            return "TOKEN", ""
+        download, _, key = _PATH.fullmatch(http.rel_url.raw_path).groups()
+        return ("GET" if download else "HEAD", unquote(key)) if key else ("LIST", http.query.get("prefix", ""))
+
+    def answer(self, http, request):
+        if request.op == "TOKEN":
+            return web.json_response({"access_token": self.token, "expires_in": 3600})
+        if request.headers.get("authorization") != f"Bearer {self.token}" and not self.public:
+            return self.error(401, "Invalid Credentials")
+        if _PATH.fullmatch(http.rel_url.raw_path)[2] != self.bucket:
+            return self.error(404, "The specified bucket does not exist.")
+        if request.op == "LIST":
+            return self._list(request.query)
+        blob = self.objects.get(request.key)
+        if blob is None or int(request.query.get("generation", blob.generation)) != blob.generation:
+            return self.error(404, "No such object")
+        if request.op == "HEAD":
+            return web.json_response(_resource(request.key, blob))
+        headers = {"x-goog-generation": str(blob.generation)}
+        if blob.encoding == "gzip" and "gzip" not in request.headers.get("accept-encoding", ""):
+            return web.Response(body=gzip.decompress(blob.data), headers=headers)
+        return self.send(blob, request.headers.get("range"), headers)
+
+    def _list(self, query):
+        start = from_token(query["pageToken"]) if "pageToken" in query else query.get("startOffset", "")
+        blobs, prefixes, following = self.page(query["prefix"], query.get("delimiter"), start, int(query["maxResults"]))
+        listing = {
+            "kind": "storage#objects",
+            "items": [_resource(key, blob) for key, blob in blobs],
+            "prefixes": prefixes,
+            "nextPageToken": following and to_token(following),
+        }
+        return web.json_response({name: value for name, value in listing.items() if value})
+
+
+def _resource(key, blob):
+    return {
+        "name": key,
+        "size": str(len(blob.data)),
+        "generation": str(blob.generation),
+        "timeCreated": iso_time(blob.mtime),
+    }
