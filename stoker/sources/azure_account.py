@@ -43,7 +43,8 @@ def find_account(settings: Settings, host: str) -> Account:
     """`host` is what follows the `@` in abfs://container@account.dfs.core.windows.net, if anything."""
     settings.expect_credentials(*_NAME, *_KEY, _SAS, _CONNECTION, "AZURE_CLIENT_SECRET", "AZURE_STORAGE_CLIENT_SECRET")
     endpoint = settings.endpoint_url()
-    if any(value in settings.secrets for value in settings.credentials.values()):
+    trusted = settings.trusted
+    if not settings.credentials.keys().isdisjoint((*_KEY, _SAS, _CONNECTION)):
         settings = replace(settings, trusted=False)  # given credentials are not mixed with the environment's
     parts = {
         k.strip().lower(): v.strip() for k, _, v in (p.partition("=") for p in settings.get(_CONNECTION).split(";"))
@@ -54,6 +55,8 @@ def find_account(settings: Settings, host: str) -> Account:
     name = in_uri[1] if in_uri else parts.get("accountname") or settings.get(*_NAME)
     if endpoint is None:
         endpoint = _default_endpoint(settings, name, in_uri[2] if in_uri else "", parts)
+        if not (trusted or _AZURE_HOST.fullmatch(endpoint.host or "")):
+            raise BadInput("the connection string points outside Azure; give that address as the source's endpoint")
     key = parts.get("accountkey") or settings.get(*_KEY)
     sas = (parts.get("sharedaccesssignature") or settings.get(_SAS)).removeprefix("?")
     settings.secrets.update(filter(None, (key, sas)))
@@ -72,14 +75,10 @@ def find_account(settings: Settings, host: str) -> Account:
 
 def _default_endpoint(settings: Settings, name: str, domain: str, parts: dict[str, str]) -> URL:
     if "blobendpoint" in parts and not domain:
-        url = parse_endpoint(parts["blobendpoint"])
-    elif re.fullmatch(r"[a-z0-9]{3,24}", name):
-        url = parse_endpoint(f"{name}.blob.{domain or parts.get('endpointsuffix', 'core.windows.net')}")
-    else:
+        return parse_endpoint(parts["blobendpoint"])
+    if not re.fullmatch(r"[a-z0-9]{3,24}", name):
         raise BadInput(f"{settings.scheme}:// needs the account's name: set {_NAME[0]}")
-    if not (settings.trusted or _AZURE_HOST.fullmatch(url.host or "")):
-        raise BadInput("the connection string points outside Azure; give that address as the source's endpoint")
-    return url
+    return parse_endpoint(f"{name}.blob.{domain or parts.get('endpointsuffix', 'core.windows.net')}")
 
 
 def _entra(settings: Settings) -> Renewing[str]:

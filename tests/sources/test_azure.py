@@ -1,0 +1,66 @@
+import time
+from unittest import mock
+
+import pytest
+from azure.core.credentials import AccessToken
+from azure.core.exceptions import ClientAuthenticationError
+
+from tests.sources.kinds import content, level, on
+from tests.stores.azure import ACCOUNT, KEY, SAS, TOKEN
+
+pytestmark = on("azure")
+
+
+def fake_identity(monkeypatch, name, *answers):
+    identity = mock.MagicMock()
+    identity.return_value.__enter__.return_value.get_token.side_effect = answers
+    identity.return_value.__exit__.return_value = False
+    monkeypatch.setattr(f"azure.identity.{name}", identity)
+    return identity
+
+
+@pytest.mark.parametrize(
+    "credentials",
+    [
+        {"AZURE_STORAGE_SAS_TOKEN": f"?{SAS}"},
+        {"AZURE_STORAGE_CONNECTION_STRING": f"AccountName={ACCOUNT};AccountKey={KEY};"},
+        {"AZURE_STORAGE_CONNECTION_STRING": f"SharedAccessSignature={SAS}"},
+    ],
+)
+async def test_takes_the_usual_credentials(store, connect, credentials):
+    store.put("a", b"x")
+    uri = f"abfss://data@{ACCOUNT}.dfs.core.windows.net/"
+    assert await content(await connect(store.config(uri=uri, credentials=credentials)), "a") == b"x"
+
+
+async def test_a_trusted_connection_string_names_the_endpoint(store, connect):
+    text = f"AccountName={ACCOUNT};AccountKey={KEY};BlobEndpoint={store.endpoint}/{ACCOUNT}"
+    await connect(store.config(endpoint=None, credentials={"AZURE_STORAGE_CONNECTION_STRING": text}, trusted=True))
+    assert store.count() == 1
+
+
+async def test_a_service_principal_signs_in_once(store, connect, monkeypatch):
+    identity = fake_identity(monkeypatch, "ClientSecretCredential", AccessToken(TOKEN, int(time.time()) + 3600))
+    principal = {"AZURE_TENANT_ID": "tenant", "AZURE_CLIENT_ID": "client", "AZURE_CLIENT_SECRET": "secret"}
+    store.put("a", b"x")
+    assert await content(await connect(store.config(credentials=principal)), "a") == b"x"
+    identity.assert_called_once_with("tenant", "client", "secret", authority="login.microsoftonline.com")
+
+
+async def test_a_machine_without_an_identity_reads_public_data(store, connect, monkeypatch):
+    fake_identity(monkeypatch, "DefaultAzureCredential", ClientAuthenticationError("none"))
+    store.public = True
+    await connect(store.config(credentials={}, trusted=True))
+    assert "authorization" not in store.requests[0].headers
+
+
+@pytest.mark.parametrize("page_size", [1, 2, 10])
+async def test_a_blob_marked_as_a_folder_is_one_folder(store, connect, page_size):
+    store.page_size = page_size
+    for key in ("empty", "full"):
+        store.mark_folder(key)
+    for key in ("full.txt", "full/a"):
+        store.put(key)
+    source = await connect(store.config())
+    assert await level(source) == (["full.txt"], ["empty/", "full/"])
+    assert (await source.stat("empty"), await source.is_dir("empty/")) == (None, True)
