@@ -5,7 +5,8 @@ ARG BASE=python:3.11-slim-bookworm
 # Only a change to the dependencies, not to the rest of pyproject.toml, should rebuild the large layer.
 FROM ${BASE} AS requirements
 COPY pyproject.toml scripts/list_requirements.py /src/
-RUN python3 /src/list_requirements.py /src/pyproject.toml pyfuse3 kubernetes azure hdfs > /requirements.txt
+RUN python3 /src/list_requirements.py /src/pyproject.toml pyfuse3 kubernetes azure hdfs > /requirements.txt \
+ && grep ^pyfuse3 /requirements.txt > /pyfuse3.txt
 
 FROM ${BASE} AS toolchain
 # The official image brings its own headers; Debian's Python keeps them in python3-dev.
@@ -17,8 +18,8 @@ RUN apt-get update -qq \
 
 # pyfuse3 is the one dependency that needs a compiler.
 FROM toolchain AS wheels
-COPY --from=requirements /requirements.txt /
-RUN /opt/stoker/bin/pip wheel -q --no-cache-dir --no-deps --wheel-dir /wheels "$(grep ^pyfuse3 /requirements.txt)"
+COPY --from=requirements /pyfuse3.txt /
+RUN /opt/stoker/bin/pip wheel -q --no-cache-dir --no-deps --wheel-dir /wheels -r /pyfuse3.txt
 
 FROM toolchain AS code
 COPY pyproject.toml README.md /src/

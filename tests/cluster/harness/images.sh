@@ -10,9 +10,26 @@ buildah() {
   unshare --mount buildah --root "$CACHE/buildah/root" --runroot "$CACHE/buildah/run" --storage-driver overlay "$@"
 }
 
-# Uncompressed, a layer keeps the digest that buildah knows it by, so one that is already in the layout is skipped.
+write_layout() { # NAME
+  rm -f "$IMAGES/$1/index.json"
+  buildah push --quiet "localhost/$1:dev" "oci:$IMAGES/$1:localhost/$1:dev"
+}
+
+# buildah compresses every layer anew at each push, unless the layout holds it uncompressed. So keep them that way.
 export_image() { # NAME
-  buildah push --quiet --disable-compression "localhost/$1:dev" "oci:$IMAGES/$1:localhost/$1:dev"
+  local blob manifest blobs=$IMAGES/$1/blobs/sha256 plain=$IMAGES/$1/plain
+  write_layout "$1"
+  for blob in "$blobs"/*; do
+    if gzip --decompress <"$blob" >"$plain" 2>/dev/null; then
+      mv "$plain" "$blobs/$(openssl dgst -sha256 -r "$plain" | cut -d' ' -f1)"
+      rm "$blob"
+    fi
+  done
+  write_layout "$1"
+  manifest=$(grep -oE '[0-9a-f]{64}' "$IMAGES/$1/index.json")
+  for blob in "$blobs"/*; do
+    [[ ${blob##*/} == "$manifest" ]] || grep -q "${blob##*/}" "$blobs/$manifest" || rm "$blob"
+  done
 }
 
 commit_root() { # IMAGE FOLDER_OR_TAR
