@@ -38,7 +38,9 @@ def http_time(text: str | None) -> int:
 
 
 def etag(response: aiohttp.ClientResponse) -> str:
-    return response.headers.get("ETag", "").strip('"')
+    if "ETag" not in response.headers:  # a proxy's own page, say, which tells nothing about the object
+        raise Unavailable(_WRONG_ANSWER)
+    return response.headers["ETag"].strip('"')
 
 
 def describe(key: str, head: aiohttp.ClientResponse) -> StoredObject:

@@ -122,6 +122,8 @@ class RootedSource(Source):
             return await retry(attempt, patience or PATIENCE)
         except StokerError as error:
             kind, message = type(error), str(error)
+        except (ValueError, LookupError) as error:
+            kind, message = StokerError, f"cannot make sense of the store's answer: {error!r}"
         # Stores and SDKs quote requests in their errors. Raising out here leaves the original out of tracebacks.
         for secret in self._secrets:
             message = message.replace(secret, "***")

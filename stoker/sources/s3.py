@@ -1,6 +1,8 @@
 """S3 and its dialects, over plain aiohttp: this is the hot path, and an SDK call costs several times the CPU."""
 
+import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -20,6 +22,7 @@ from stoker.sources.transport import Transport, query_string, range_header
 T = TypeVar("T")
 
 MAX_KEY_BYTES = 1024
+_DOT_SEGMENT = re.compile(r"(?<![^/\\])\s*\.\.?\s*(?![^/\\])")
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "SecurityTokenExpired"}
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
 _IMPOSSIBLE_NAME = {"XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError"}
@@ -62,7 +65,10 @@ class S3Store(Store):
         try:
             page, token = s3_xml.parse_listing(await self._call("GET", "", params, {}, read_document))
         except _NoSuchKey:
-            if query.cursor or query.after:
+            if query.after and not query.cursor and (dots := _DOT_SEGMENT.search(query.after, len(query.prefix))):
+                # MinIO refuses to start at a key it could not store. The caller drops the keys that come too early.
+                return await self.list_page(replace(query, after=query.after[: dots.start()]))
+            if query.cursor or query.after not in (None, query.prefix):
                 raise StokerError("the store refused to continue a listing") from None
             return Page(), None
         return page, unquote(token) if token and self._profile.oss else token  # OSS encodes the token like a key

@@ -1,5 +1,6 @@
 """Where an S3 bucket is, and whose keys open it: on AWS, on a compatible store, or on Alibaba OSS."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from stoker.sources.sigv4 import Keys
 
 REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_AWS_ENDPOINT = re.compile(r"https://s3(?:[.-]([a-z]{2}-[a-z-]+-\d))?\.amazonaws\.com")
 _OSS_KEYS = (
     ("OSS_ACCESS_KEY_ID", "OSS_ACCESS_KEY_SECRET", "OSS_SESSION_TOKEN"),
     ("ALIBABA_CLOUD_ACCESS_KEY_ID", "ALIBABA_CLOUD_ACCESS_KEY_SECRET", "ALIBABA_CLOUD_SECURITY_TOKEN"),
@@ -45,20 +47,26 @@ def s3_profile(settings: Settings, bucket: str) -> Profile:
     endpoint = settings.endpoint_url()
     if _is_oss(endpoint):
         return oss_profile(settings, bucket)
-    settings.expect_credentials(*_AWS_KEYS[:2], "AWS_REGION", "AWS_DEFAULT_REGION")
-    given = not settings.credentials.keys().isdisjoint(_AWS_KEYS)
-    supply = Renewing.fixed(_keys(settings, _AWS_KEYS) if given else None)
+    settings.expect_credentials(*_AWS_KEYS[:2], "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_NO_SIGN_REQUEST")
+    unsigned = settings.flag("AWS_NO_SIGN_REQUEST")
+    keys = None if unsigned else _keys(settings, _AWS_KEYS)
+    supply = Renewing.fixed(keys)
+    if not settings.flag("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
+        endpoint = settings.endpoint_url("AWS_ENDPOINT_URL_S3") or settings.endpoint_url("AWS_ENDPOINT_URL")
     region = settings.get("AWS_REGION", "AWS_DEFAULT_REGION")
     addressing: str | None = settings.get("AWS_S3_ADDRESSING_STYLE")
-    ca_file = None
-    if settings.trusted:
+    ca_file = os.environ.get("AWS_CA_BUNDLE") if settings.trusted else None
+    # Importing botocore doubles the time to start, so it is left out when it has nothing to add.
+    if settings.trusted and (_has_aws_files() or not (keys or unsigned)):
         from stoker.sources.aws_chain import AwsChain
 
         chain = AwsChain()
         endpoint = endpoint or (parse_endpoint(chain.endpoint) if chain.endpoint else None)
         region, addressing, ca_file = region or chain.region or "", addressing or chain.addressing, chain.ca_file
-        if not given and not settings.flag("AWS_NO_SIGN_REQUEST"):
+        if not (keys or unsigned):
             supply = Renewing(chain.fetch)
+    if endpoint and (aws := _AWS_ENDPOINT.fullmatch(str(endpoint))):  # so that the bucket's region can be followed
+        endpoint, region = None, aws[1] or region
     # A dot in the bucket's name would not match AWS's wildcard certificate.
     fits_host = endpoint is None and re.fullmatch(r"[a-z0-9-]{3,63}", bucket) is not None
     oss = _is_oss(endpoint)
@@ -80,6 +88,11 @@ def oss_profile(settings: Settings, bucket: str) -> Profile:
     ranked = sorted(families, key=settings.credentials.keys().isdisjoint)  # the environment comes last
     keys = next(filter(None, (_keys(settings, names) for names in ranked)), None)
     return _checked(Profile(bucket, Renewing.fixed(keys), region or "us-east-1", endpoint, virtual_host=True, oss=True))
+
+
+def _has_aws_files() -> bool:
+    names = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+    return any(map(os.environ.get, names)) or os.path.exists(os.path.expanduser("~/.aws"))
 
 
 def _is_oss(endpoint: URL | None) -> bool:

@@ -10,7 +10,7 @@ from yarl import URL
 
 from stoker.api.errors import BadInput, NotFound, StokerError
 from stoker.api.objects import LeftOut, StoredObject
-from stoker.sources.answers import etag, http_time, read_document, read_range, status_failure
+from stoker.sources.answers import http_time, read_document, read_range, status_failure
 from stoker.sources.base import Page
 from stoker.sources.blocking import Item, to_page
 from stoker.sources.settings import Settings, fingerprint
@@ -147,7 +147,7 @@ class WebStore(Store):
 
 
 def _version(response: ClientResponse) -> str:
-    return etag(response) or response.headers.get("Last-Modified", "")
+    return response.headers.get("ETag") or response.headers.get("Last-Modified", "")
 
 
 def _children(page: str, url: str) -> list[str]:

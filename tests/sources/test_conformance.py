@@ -158,7 +158,7 @@ async def test_lists_in_order_after_any_key(store, connect):
         store.put(key)
     source = await connect(store.config("r"))
     assert source.ordered
-    for after in ("", *keys, "a ", "b", "b/", "b/d", "b/\U0010ffff", "\U0010ffff"):
+    for after in ("", *keys, "a ", "b", "b/", "b/d", "b/.", "b/../x", "..", "b\\.", "b/\U0010ffff", "\U0010ffff"):
         assert await keys_after(source, after) == [key for key in keys if key > after], after
 
 

@@ -35,6 +35,13 @@ async def test_a_passing_fault_is_retried(store, source, fault):
     assert store.count("GET") == 3
 
 
+@on(*BUCKET_FAKES, "webhdfs")
+async def test_a_proxys_page_is_not_taken_for_the_object(store, source):
+    for op in ("HEAD", "GET"):
+        store.fail("garbage", op=op, times=1)
+    assert await content(source, "d/file") == DATA
+
+
 @on("s3")
 async def test_a_silent_request_is_given_up_and_retried(store, source):
     store.fail("silence", op="GET", times=1)

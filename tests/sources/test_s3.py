@@ -201,6 +201,7 @@ async def test_a_private_ca_must_be_given(connect, tmp_path, monkeypatch):
             "us-west-2",
             "https://d--usw2-az1--x-s3.s3express-usw2-az1.us-west-2.amazonaws.com",
         ),
+        ("s3://data", "s3.amazonaws.com", "eu-west-1", "https://data.s3.eu-west-1.amazonaws.com"),
         ("s3://data", "http://minio:9000/s3/", "any", "http://minio:9000/s3/data"),
         ("s3://data", "oss-cn-beijing.aliyuncs.com", "cn-beijing", "https://data.oss-cn-beijing.aliyuncs.com"),
         ("oss://data", None, "cn-beijing", "https://data.oss-cn-beijing.aliyuncs.com"),
@@ -215,9 +216,12 @@ def test_works_out_a_buckets_address(uri, endpoint, region, url):
 
 
 @pytest.mark.parametrize(("uri", "absent"), [("s3://data", "botocore fsspec gcsfs azure"), ("/", "aiohttp fsspec")])
-def test_opening_imports_only_what_the_scheme_needs(uri, absent):
+def test_opening_imports_only_what_it_needs(uri, absent, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
     script = (
-        "import sys; from stoker.api.source_config import SourceConfig; from stoker.sources.registry import open_source;"
-        f"open_source(SourceConfig(uri={uri!r}, trusted={uri == '/'})); print(*sys.modules)"
+        "import sys; from stoker.api.source_config import SourceConfig;"
+        "from stoker.sources.registry import open_source;"
+        f"open_source(SourceConfig(uri={uri!r}, trusted=True)); print(*sys.modules)"
     )
     assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()).isdisjoint(absent.split())
