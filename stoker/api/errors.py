@@ -42,6 +42,13 @@ class CacheFull(StokerError):
     """The cache has no room for something that cannot bypass it."""
 
 
+class Refusal(Exception):
+    """An ordinary answer of a file system, such as ENODATA. Nothing is wrong, so nothing is logged."""
+
+    def __init__(self, number: int) -> None:
+        self.errno = number
+
+
 def from_reason(reason: str, message: str) -> StokerError:
     """Rebuild an error that crossed a process boundary."""
     kinds = {kind.__name__: kind for kind in StokerError.__subclasses__()}

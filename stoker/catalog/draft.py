@@ -148,6 +148,7 @@ class Draft(Tree):
         ]
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
         self.summary.files += len(rows)
+        self.summary.empty_files += sum(not row[2] for row in rows)
         self.summary.total_bytes += sum(row[2] for row in rows)
         return [Added(row[4], row[2]) for row in rows]
 
@@ -180,8 +181,11 @@ class Draft(Tree):
                 return False
             self._leave_out(prefix + name, _HIDDEN)
             self.summary.files -= 1
+            self.summary.empty_files -= not size
             self.summary.total_bytes -= size
         return True
 
     def _leave_out(self, key: str, reason: str) -> None:
-        self.summary.left_out += self._db.execute("INSERT OR IGNORE INTO left_out VALUES (?, ?)", (key, reason)).rowcount
+        self.summary.left_out += self._db.execute(
+            "INSERT OR IGNORE INTO left_out VALUES (?, ?)", (key, reason)
+        ).rowcount

@@ -22,6 +22,7 @@ class Summary(msgspec.Struct, kw_only=True):
     generation: str
     started_ns: int
     files: int = 0
+    empty_files: int = 0
     total_bytes: int = 0
     left_out: int = 0
 
@@ -48,6 +49,12 @@ class Tree:
 
     def close(self) -> None:
         self._db.close()
+
+    @property
+    def file_size(self) -> int:
+        return int(
+            self._db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
+        )
 
     def lookup(self, path: str) -> Entry | None:
         row = self._db.execute(

@@ -51,7 +51,9 @@ OPEN_KEEP_CACHE, OPEN_CACHE_DIR, OPEN_NO_FLUSH, OPEN_PASSTHROUGH = 2, 8, 32, 128
 
 IN_HEADER = Struct("<IIQQ16x")  # length, opcode, unique, node id
 OUT_HEADER = Struct("<IiQ")  # length, negated errno, unique
-_ATTR = "QQQqqqIIIIIIIIII"  # inode, size, blocks, 3 times, their nanoseconds, mode, links, uid, gid, rdev, blksize, flags
+_ATTR = (
+    "QQQqqqIIIIIIIIII"  # inode, size, blocks, 3 times, their nanoseconds, mode, links, uid, gid, rdev, blksize, flags
+)
 ATTR_OUT = Struct(f"<Q8x{_ATTR}")  # seconds valid
 ENTRY_OUT = Struct(f"<Q8xQQ8x{_ATTR}")  # node id, seconds the name and the attributes are valid
 NO_ENTRY_OUT = Struct(f"<16xQ{ENTRY_OUT.size - 24}x")  # seconds the absence is valid
@@ -116,7 +118,7 @@ def may_register(device: int) -> bool:
 
 
 def register(device: int, fd: int) -> int:
-    return fcntl.ioctl(device, _BACKING_OPEN, bytearray(_BACKING_MAP.pack(fd)))
+    return int(fcntl.ioctl(device, _BACKING_OPEN, bytearray(_BACKING_MAP.pack(fd))))
 
 
 def unregister(device: int, backing_id: int) -> None:

@@ -12,7 +12,7 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 
@@ -64,7 +64,7 @@ def expect(parcel: Parcel, kind: type[M]) -> M:
     return parcel.message
 
 
-async def refuse(parcel: Parcel) -> None:
+async def refuse(parcel: Parcel) -> NoReturn:
     raise StokerError(f"{type(parcel.message).__name__} is not accepted here")
 
 
@@ -91,7 +91,7 @@ class Channel:
         reply = self._calls[number] = self._loop.create_future()
         try:
             self._send(number, Parcel(message, descriptors))
-            parcel = await reply
+            parcel: Parcel = await reply
         finally:
             del self._calls[number]
         if isinstance(parcel.message, Failed):

@@ -4,8 +4,12 @@ In a cluster it arrives in parts, as Secrets in Stoker's namespace that carry `R
 `RuntimeConfig` under `RUNTIME_KEY`, and one for each Dataset with a `DatasetConfig` under `DATASET_KEY`, as JSON.
 """
 
+import os
+import tempfile
+from pathlib import Path
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from stoker.api.quantities import MIB
@@ -55,3 +59,10 @@ class DatasetConfig(_Config, frozen=True, kw_only=True):
 class WorkerConfig(_Config, frozen=True, kw_only=True):
     runtime: RuntimeConfig
     datasets: tuple[DatasetConfig, ...] = ()
+
+
+def write_config(path: Path, config: WorkerConfig) -> None:
+    """Replaces the file in one step. Only its owner can read it, as it holds credentials."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(msgspec.json.encode(config))
+    os.replace(file.name, path)

@@ -17,22 +17,29 @@ from stoker.api.errors import BadInput, StokerError
 _background: set[asyncio.Task[Any]] = set()
 
 
-def run(role: str, main: Coroutine[Any, Any, None]) -> None:
-    """Run `main` until it ends or SIGINT or SIGTERM cancels it. An expected failure is one line and exit status 1."""
+class Reported(Exception):
+    """A failure that a child process has already put into words."""
 
-    async def until_signalled() -> None:
+
+def run(role: str, main: Coroutine[Any, Any, None]) -> bool:
+    """True if `main` ended, False if SIGINT or SIGTERM cancelled it. An expected failure is one line and status 1."""
+
+    async def until_signalled() -> bool:
         task = asyncio.ensure_future(main)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await task
+        return not task.cancelled()
 
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
     try:
         _set_log_level(os.environ.get("STOKER_LOG", "warning"))
-        uvloop.run(until_signalled())
+        return uvloop.run(until_signalled())
+    except Reported:
+        sys.exit(1)
     except StokerError as error:
         main.close()
         sys.exit(f"stoker: {error}")
@@ -57,3 +64,15 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _background.discard(task)
     if not task.cancelled() and (error := task.exception()):
         logging.getLogger(__name__).error("a background task failed", exc_info=error)
+
+
+async def until_first(*work: Coroutine[Any, Any, Any]) -> None:
+    """Run side by side until one returns or raises; the others have been cancelled by the time this does the same."""
+    tasks = [asyncio.ensure_future(coroutine) for coroutine in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()

@@ -11,6 +11,10 @@ from stoker.api.errors import Unavailable
 from stoker.protocol.descriptor import Descriptor
 
 
+class NobodyListens(Unavailable):
+    pass
+
+
 @contextlib.contextmanager
 def _short(path: Path) -> Iterator[str]:
     """A socket address holds 107 bytes, and kubelet's volume paths are longer."""
@@ -25,7 +29,7 @@ def connect(path: Path) -> socket.socket:
             sock.connect(address)
     except OSError as error:
         sock.close()
-        raise Unavailable(f"nothing answers at {path}: {error.strerror}") from None
+        raise NobodyListens(f"nothing answers at {path}: {error.strerror}") from None
     return sock
 
 

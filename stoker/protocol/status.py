@@ -42,7 +42,7 @@ class DatasetStatus(_Status, kw_only=True):
     fetches: int = 0
     preloading: bool = False
     left_out_count: int = 0
-    left_out: list[LeftOut] = []  # noqa: RUF012 - msgspec copies an empty default
+    left_out: list[LeftOut] = []
     """The first few of `left_out_count`."""
     problem: Problem | None = None
 

@@ -42,12 +42,12 @@ class Hello(Message, frozen=True):
 
 class Serving(Message, frozen=True):
     snapshot: str
-    cache_dirs: int
-    sealed: bool
 
 
 class Sealed(Message, frozen=True):
     """The snapshot's file can now be opened."""
+
+    snapshot: str
 
 
 class Lookup(Message, frozen=True):
@@ -107,6 +107,7 @@ class Evicted(Message, frozen=True):
     """Files of these objects were unlinked. The server answers once it has let go of them."""
 
     ids: list[ObjectId]
+    everything: bool = False
 
 
 class AskStatus(Message, frozen=True):

@@ -1,0 +1,52 @@
+"""Telling which cache files a crash of the machine may have damaged.
+
+A file is renamed into place only when it is whole, which covers a killed process. After a power cut, though, a name can
+have reached the disk without its bytes. Syncing each file would halve the fill rate, so the whole file system is synced
+now and then and the time written down. After a reboot, whatever changed later than that is thrown away.
+"""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+from stoker.protocol.descriptor import Descriptor
+
+SYNC_SECONDS = 30
+_CLOCK_SLACK_NS = 100_000_000  # file times come from a coarser clock
+_libc = ctypes.CDLL(None)
+
+
+class _Mark(msgspec.Struct):
+    boot: str
+    synced_ns: int
+
+
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def doubtful_since(root: Path) -> int | None:
+    """Files changed after this time cannot be trusted. None if the machine has been up since they were written."""
+    try:
+        mark = msgspec.json.decode((root / "synced.json").read_bytes(), type=_Mark)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return 0
+    return None if mark.boot == _boot() else mark.synced_ns
+
+
+def sync(root: Path) -> None:
+    started = time.time_ns()
+    directory = Descriptor(os.open(root, os.O_RDONLY))
+    if _libc.syncfs(directory.fd) == 0:
+        mark(root, started - _CLOCK_SLACK_NS)
+
+
+def mark(root: Path, synced_ns: int) -> None:
+    with open(root / "synced.tmp", "wb") as file:
+        file.write(msgspec.json.encode(_Mark(_boot(), synced_ns)))
+        file.flush()
+        os.fsync(file.fileno())
+    (root / "synced.tmp").rename(root / "synced.json")

@@ -1,0 +1,100 @@
+"""`stoker mount`."""
+
+import enum
+import hashlib
+import importlib.util
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stoker.api.errors import BadInput
+from stoker.api.quantities import format_size, parse_size
+from stoker.api.source_config import SourceConfig
+from stoker.fuse_sidecar import mounting
+from stoker.fuse_sidecar.local_mount import LocalMount
+from stoker.protocol import process
+from stoker.protocol.config import MIN_TIER_SIZE, DatasetConfig, RuntimeConfig, TierConfig, WorkerConfig
+
+
+class Engine(enum.StrEnum):
+    direct = "direct"
+    pyfuse3 = "pyfuse3"
+
+
+def mount(
+    source: Annotated[str, typer.Argument(help="s3://, gs://, oss://, az://, hdfs://, https:// or a folder.")],
+    mountpoint: Annotated[Path, typer.Argument(readable=False, help="An empty folder; made if it is missing.")],
+    cache_dir: Annotated[
+        Path | None, typer.Option(help="Where the cache is kept. [default: a folder per source in ~/.cache/stoker]")
+    ] = None,
+    cache_size: Annotated[str, typer.Option(help="The most disk space to use, such as 10Gi or 500GB.")] = "10Gi",
+    engine: Annotated[Engine, typer.Option(help="pyfuse3 is the slower reference.")] = Engine.direct,
+    allow_other: Annotated[
+        bool | None, typer.Option("--allow-other/--no-allow-other", help="Let other users read. [default: as root]")
+    ] = None,
+    passthrough: Annotated[bool, typer.Option(help="Let the kernel read cache files by itself.")] = True,
+    preload: Annotated[bool, typer.Option(help="Fill the cache in the background once cold reads begin.")] = True,
+) -> None:
+    """Show SOURCE as a read-only folder, until interrupted."""
+    size = parse_size(cache_size)
+    if size < MIN_TIER_SIZE:
+        raise BadInput(f"--cache-size {cache_size} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
+    if engine is Engine.pyfuse3 and not importlib.util.find_spec("pyfuse3"):
+        raise BadInput("--engine pyfuse3 needs an extra: install stoker[pyfuse3]")
+    mounting.check_device()
+    source, folder = _normalised(source)
+    uid = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", uid)
+    cache = _resolved(cache_dir or cache_home)
+    target = _resolved(mountpoint)
+    _check_apart(target, cache, folder)
+    config = WorkerConfig(
+        runtime=RuntimeConfig(tiers=(TierConfig(path=str(cache), size=size),), keep_unlisted=True),
+        datasets=(
+            DatasetConfig(
+                name=_shown(source),
+                uid=uid,
+                sources=(SourceConfig(uri=source, trusted=True),),
+                generation=secrets.token_hex(8),
+                preload="OnFirstRead" if preload else "Never",
+            ),
+        ),
+    )
+    others = os.geteuid() == 0 if allow_other is None else allow_other
+    process.run("keeper", LocalMount(config, target, engine.value, others, passthrough).run())
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path.expanduser()))
+
+
+def _normalised(source: str) -> tuple[str, Path | None]:
+    """One spelling for each source, so that each has one cache; and the folder, if it is local."""
+    source = source.strip()
+    if not source:
+        raise BadInput("SOURCE is empty: give a URL such as s3://bucket/prefix, or a folder")
+    if "://" in source and not source.startswith("file://"):
+        return source.rstrip("/") if not source.endswith("://") else source, None
+    folder = _resolved(Path(source.removeprefix("file://")))
+    return str(folder), folder
+
+
+def _shown(source: str) -> str:
+    """Without the parts of a URL that can hold credentials."""
+    if "://" not in source:
+        return source
+    scheme, rest = source.split("://", 1)
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+def _check_apart(target: Path, cache: Path, folder: Path | None) -> None:
+    """A worker that read or wrote through its own mount would wait for itself."""
+    if cache.is_relative_to(target):
+        raise BadInput(f"the cache directory {cache} is inside the mountpoint")
+    if folder and (target.is_relative_to(folder) or folder.is_relative_to(target)):
+        raise BadInput(f"the mountpoint {target} and the source {folder} overlap")
+    if folder and cache.is_relative_to(folder):
+        raise BadInput(f"the cache directory {cache} is inside the source: choose another with --cache-dir")

@@ -1,0 +1,45 @@
+"""`stoker status`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from stoker.api.quantities import format_size
+from stoker.cli.through_mount import ask
+from stoker.protocol.status import STATUS_ATTRIBUTE, MountStatus
+
+
+def status(
+    mountpoint: Annotated[Path, typer.Argument(readable=False, help="Any path in a Stoker mount.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show what a mount holds, how much of it is cached, and how reads are served."""
+    found = ask(mountpoint, STATUS_ATTRIBUTE, MountStatus)
+    if as_json:
+        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+        return
+    for label, text in _lines(found):
+        print(f"{label:<12} {text}")
+
+
+def _lines(found: MountStatus) -> list[tuple[str, str]]:
+    share = 100 * found.cached_bytes // found.total_bytes if found.total_bytes else 100
+    lines = [
+        ("Dataset", found.name),
+        ("Snapshot", found.snapshot + ("" if found.sealed else " (still being listed)")),
+        ("Files", f"{found.files:,} ({format_size(found.total_bytes)})"),
+        ("Cached", f"{format_size(found.cached_bytes)} ({share}%)" + (", preloading" if found.preloading else "")),
+        ("Cache", f"{format_size(found.cache_used)} used of {format_size(found.cache_size)}"),
+        ("Opens", f"{found.hits:,} hits, {found.misses:,} misses, {found.passthrough_opens:,} by passthrough"),
+        ("Fetched", f"{format_size(found.fetched_bytes)} in {found.fetches:,} reads"),
+        ("Engine", f"{found.engine}, passthrough {'on' if found.passthrough else 'off'}"),
+        ("Processes", f"keeper {found.pids.keeper}, server {found.pids.server}, worker {found.pids.worker}"),
+    ]
+    if found.problem:
+        lines.append(("Problem", found.problem.message))
+    if found.left_out_count:
+        lines.append(("Left out", f"{found.left_out_count:,} keys"))
+        lines += [("", f"{item.key!r}: {item.reason}") for item in found.left_out]
+    return lines

@@ -1,0 +1,122 @@
+"""The reference engine, on libfuse through pyfuse3. It has no passthrough and cannot take over a live mount."""
+
+import functools
+import itertools
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import pyfuse3
+import pyfuse3.asyncio
+from pyfuse3 import EntryAttributes, FileHandleT, FileNameT, InodeT, RequestContext
+
+from stoker.api.objects import DIRECTORY, Entry
+from stoker.catalog.names import MAX_NAME
+from stoker.fuse_sidecar.filesystem import IO_SIZE, STATFS_BLOCK, VALID_SECONDS, FileSystem, errno_for, mode_of
+from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.nodes import Node
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_TASKS = 1024
+"""Each request that waits for the store occupies one, and hits must not queue behind them."""
+
+
+async def serve(fs: FileSystem, keeper: KeeperLink) -> None:
+    """Returns when the file system is unmounted."""
+    pyfuse3.asyncio.enable()
+    pyfuse3.init(Operations(fs), f"/dev/fd/{os.dup(keeper.device.fd)}", set())
+    await pyfuse3.main(max_tasks=_MAX_TASKS)
+
+
+def _contained(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Any exception but `FUSEError` would end pyfuse3's main loop."""
+
+    @functools.wraps(handler)
+    async def contained(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await handler(*args, **kwargs)
+        except Exception as error:
+            raise pyfuse3.FUSEError(errno_for(error, handler.__name__.upper())) from None
+
+    return contained
+
+
+class Operations(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(self, fs: FileSystem) -> None:
+        self._fs = fs
+        self._handles = itertools.count(1)
+
+    def _attributes(self, node_id: int, entry: Entry | Node) -> EntryAttributes:
+        attributes = EntryAttributes()
+        attributes.st_ino = InodeT(node_id)
+        attributes.st_mode = pyfuse3.ModeT(mode_of(entry.size))
+        attributes.st_size = 0 if entry.size == DIRECTORY else entry.size
+        attributes.st_blocks = -(-attributes.st_size // 512)
+        attributes.st_blksize = IO_SIZE
+        attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = entry.mtime_ns
+        attributes.st_uid, attributes.st_gid = self._fs.uid, self._fs.gid
+        attributes.entry_timeout = attributes.attr_timeout = VALID_SECONDS
+        return attributes
+
+    @_contained
+    async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
+        if found := await self._fs.lookup(parent_inode, name):
+            return self._attributes(*found)
+        absent = EntryAttributes()
+        absent.entry_timeout = VALID_SECONDS
+        return absent
+
+    async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
+        for node_id, lookups in inode_list:
+            self._fs.files.forget(node_id, lookups)
+
+    @_contained
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
+        return self._attributes(inode, self._fs.nodes[inode])
+
+    @_contained
+    async def open(self, inode: InodeT, flags: pyfuse3.FlagT, ctx: RequestContext) -> pyfuse3.FileInfo:
+        handle = next(self._handles)
+        await self._fs.files.open(inode, handle)
+        return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
+
+    @_contained
+    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
+        return await self._fs.files.read(fh, off, size)  # type: ignore[return-value]  # any buffer will do
+
+    @_contained
+    async def release(self, fh: FileHandleT) -> None:
+        self._fs.files.release(fh)
+
+    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        return FileHandleT(inode)
+
+    @_contained
+    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        for offset, (node_id, entry) in enumerate(await self._fs.list_dir(fh, start_id), start_id + 1):
+            attributes = self._attributes(node_id or fh, entry)
+            if not pyfuse3.readdir_reply(token, FileNameT(entry.name.encode()), attributes, offset):
+                self._fs.files.forget(node_id, 1)
+                break
+
+    async def releasedir(self, fh: FileHandleT) -> None:
+        pass
+
+    @_contained
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        data = pyfuse3.StatvfsData()
+        data.f_blocks, data.f_files = self._fs.usage()
+        data.f_bsize = data.f_frsize = STATFS_BLOCK
+        data.f_namemax = MAX_NAME
+        return data
+
+    @_contained
+    async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
+        return await self._fs.attribute(inode, name)
+
+    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[pyfuse3.XAttrNameT]:
+        return []

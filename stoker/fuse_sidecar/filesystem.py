@@ -1,0 +1,139 @@
+"""The file system that both engines drive.
+
+Its coroutines finish without suspending when the answer is at hand, and the direct engine counts on that for its
+speed. When one raises, `errno_for` says what the reader sees.
+"""
+
+import asyncio
+import errno
+import logging
+import os
+import stat
+import time
+from collections.abc import Iterator
+from itertools import chain
+
+import msgspec
+
+from stoker.api.errors import Refusal, StokerError
+from stoker.api.objects import DIRECTORY, Entry
+from stoker.catalog.names import MAX_NAME, MAX_PATH, prefix_of
+from stoker.fuse_sidecar.cache_view import CacheView
+from stoker.fuse_sidecar.handles import Handles
+from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.metadata import Metadata
+from stoker.fuse_sidecar.nodes import Nodes
+from stoker.fuse_sidecar.open_files import OpenFiles
+from stoker.fuse_sidecar.state_file import StateFile
+from stoker.fuse_sidecar.worker_link import WorkerLink
+from stoker.protocol import worker_messages as messages
+from stoker.protocol.channel import Parcel, expect, refuse
+from stoker.protocol.status import PRELOAD_ATTRIBUTE, STATUS_ATTRIBUTE, MountStatus, Pids
+
+log = logging.getLogger(__name__)
+
+VALID_SECONDS = 365 * 24 * 3600
+"""A snapshot never changes, so the kernel may keep what it is told."""
+IO_SIZE = 128 * 1024
+STATFS_BLOCK = 4096
+_REPORT_SECONDS = 1
+_STATUS_PATIENCE_SECONDS = 10
+
+
+def mode_of(size: int) -> int:
+    # Writable bits, although the mount is not: copies inherit them, and a read-only copy is a nuisance.
+    return stat.S_IFDIR | 0o755 if size == DIRECTORY else stat.S_IFREG | 0o644
+
+
+def errno_for(error: Exception, request: str) -> int:
+    """Whatever went wrong fails that one request."""
+    if isinstance(error, Refusal):
+        return error.errno
+    if isinstance(error, StokerError):
+        log.warning("%s failed: %s", request, error)
+        return error.errno
+    log.error("%s failed", request, exc_info=error)
+    return errno.EIO
+
+
+class FileSystem:
+    def __init__(self, keeper: KeeperLink, cache: CacheView, engine: str) -> None:
+        state = StateFile(keeper.state.fd)
+        self._keeper = keeper
+        self._cache = cache
+        self._engine = engine
+        self._worker = WorkerLink(keeper)
+        self._metadata = Metadata(self._worker, cache)
+        self.nodes = Nodes(state, time.time_ns())
+        self.files = OpenFiles(self.nodes, Handles(state), keeper, self._worker, cache)
+        self.uid, self.gid = os.geteuid(), os.getegid()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._worker.stay_connected(self._hear, self._connected), self._report_hits())
+
+    async def lookup(self, parent: int, name: bytes) -> tuple[int, Entry] | None:
+        """The node, which the kernel must now be told of, and its entry; None if there is no such name."""
+        prefix = prefix_of(self.nodes[parent].path)
+        if len(name) > MAX_NAME or len(prefix) + len(name) > MAX_PATH:
+            raise Refusal(errno.ENAMETOOLONG)
+        try:
+            path = prefix + name.decode()
+        except UnicodeDecodeError:
+            return None
+        entry = await self._metadata.lookup(path)
+        return (self.nodes.remember(prefix, entry), entry) if entry else None
+
+    async def list_dir(self, node_id: int, offset: int) -> Iterator[tuple[int, Entry]]:
+        """Some entries from `offset` on, each with its node. Give an entry that is not passed on back to `forget`."""
+        node = self.nodes[node_id]
+        prefix = prefix_of(node.path)
+        entries = await self._metadata.entries(node.path, max(offset - 2, 0))
+        dots = [Entry(name, DIRECTORY, node.mtime_ns, node.id) for name in (".", "..")[offset:]]
+        # The kernel makes no nodes of the dots.
+        return chain(((0, dot) for dot in dots), ((self.nodes.remember(prefix, entry), entry) for entry in entries))
+
+    def usage(self) -> tuple[int, int]:
+        """Blocks and files, as far as they are known."""
+        summary = self._metadata.sealed.summary if self._metadata.sealed else None
+        return (-(-summary.total_bytes // STATFS_BLOCK), summary.files) if summary else (0, 0)
+
+    async def attribute(self, node_id: int, name: bytes) -> bytes:
+        if name == STATUS_ATTRIBUTE.encode():
+            return msgspec.json.encode(await self._status())
+        if name.startswith(PRELOAD_ATTRIBUTE.encode()):
+            reply = await self._worker.call(messages.Preload(self.nodes[node_id].path, name.decode("latin-1")))
+            return msgspec.json.encode(expect(reply, messages.Preloading).progress)
+        raise Refusal(errno.ENODATA)
+
+    async def _status(self) -> MountStatus:
+        status = expect(await self._worker.call(messages.AskStatus(), _STATUS_PATIENCE_SECONDS), messages.Status)
+        return MountStatus(
+            **msgspec.structs.asdict(status.dataset),
+            cache_size=status.cache_size,
+            cache_used=status.cache_used,
+            engine=self._engine,
+            passthrough=self._keeper.connection.passthrough,
+            hits=self.files.hits,
+            misses=self.files.misses,
+            passthrough_opens=self.files.passthrough_opens,
+            pids=Pids(keeper=self._keeper.pid, server=os.getpid(), worker=status.pid),
+        )
+
+    def _connected(self, serving: messages.Serving) -> None:
+        self._cache.rescan()
+        self._metadata.open_sealed(serving.snapshot)
+        self.files.let_go(self.nodes)  # any of them may have been evicted while nobody could tell us
+
+    async def _hear(self, parcel: Parcel) -> None:
+        match parcel.message:
+            case messages.Evicted(ids, everything):
+                self.files.let_go(self.nodes if everything else filter(None, map(self.nodes.find, ids)))
+            case messages.Sealed(snapshot):
+                self._metadata.open_sealed(snapshot)
+            case _:
+                await refuse(parcel)
+
+    async def _report_hits(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            self.files.report()

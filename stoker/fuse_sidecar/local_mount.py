@@ -1,0 +1,109 @@
+"""A mount on one machine: a keeper that also supervises its worker and its server."""
+
+import asyncio
+import errno
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from stoker.api.errors import BadInput, StokerError
+from stoker.fuse_sidecar import UNMOUNTED, mounting
+from stoker.fuse_sidecar.keeper import Keeper
+from stoker.protocol.channel import Disconnected
+from stoker.protocol.children import keep_running
+from stoker.protocol.config import WorkerConfig, write_config
+from stoker.protocol.control_dir import cache_dir
+from stoker.protocol.process import Reported, until_first
+from stoker.protocol.sockets import NobodyListens
+from stoker.protocol.worker_client import describe
+from stoker.protocol.worker_messages import Attach, Attached
+
+
+class LocalMount:
+    def __init__(self, config: WorkerConfig, target: Path, engine: str, allow_other: bool, passthrough: bool) -> None:
+        self._config = config
+        self._target = target
+        self._engine = engine
+        self._allow_other = allow_other
+        self._passthrough = passthrough
+        self._served = False
+
+    async def run(self) -> None:
+        """Returns when the file system is unmounted from outside. Cancelling it unmounts."""
+        self._prepare_target()
+        with tempfile.TemporaryDirectory(prefix="stoker-") as name:
+            control = Path(name)
+            write_config(control / "config.json", self._config)
+            keeper = Keeper(control, control / "worker.sock", Attach(dataset=self._config.datasets[0].name))
+            keeper.listen()
+            try:
+                await until_first(self._mount(keeper, control), self._server(keeper, control), self._worker(control))
+            finally:
+                keeper.close()
+
+    async def _worker(self, control: Path) -> None:
+        arguments = ["--socket", str(control / "worker.sock"), "--config", str(control / "config.json")]
+        _ended("worker", await keep_running("stoker.cache_worker", arguments, lambda _: self._served))
+
+    async def _server(self, keeper: Keeper, control: Path) -> None:
+        def replaceable(status: int) -> bool:
+            return status != UNMOUNTED and self._served and keeper.held is not None and keeper.held.connection.resend
+
+        arguments = ["serve", str(control), "--engine", self._engine]
+        if (status := await keep_running("stoker.fuse_sidecar", arguments, replaceable)) != UNMOUNTED:
+            _ended("server", status)
+
+    async def _mount(self, keeper: Keeper, control: Path) -> None:
+        attached = await _first_answer(control / "worker.sock", keeper.attach)
+        keeper.attach = msgspec.structs.replace(keeper.attach, snapshot=attached.snapshot)
+        for index, directory in enumerate(attached.cache_dirs):
+            cache_dir(control, index).parent.mkdir(exist_ok=True)
+            cache_dir(control, index).symlink_to(directory)
+        await keeper.mount(self._target, self._allow_other, self._passthrough, answer_init=self._engine == "direct")
+        ours = mounting.mount_at(self._target)
+        try:
+            await keeper.ready.wait()
+            self._served = True
+            print(f"stoker: {keeper.attach.dataset} is mounted at {self._target}", file=sys.stderr, flush=True)
+            await asyncio.Future()
+        finally:
+            if mounting.mount_at(self._target) == ours:
+                mounting.unmount(self._target)
+
+    def _prepare_target(self) -> None:
+        target = self._target
+        if (mount := mounting.mount_at(target)) and mount.fs_type == mounting.FS_TYPE:
+            if not _is_dead(target):
+                raise BadInput(f"Stoker is already mounted at {target}")
+            mounting.unmount(target)  # what a killed `stoker mount` left
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            raise BadInput(f"the mountpoint {target} is not a folder") from None
+        except OSError as error:
+            raise BadInput(f"cannot make the mountpoint {target}: {error.strerror}") from None
+
+
+async def _first_answer(worker_socket: Path, attach: Attach) -> Attached:
+    while True:
+        try:
+            return await describe(worker_socket, attach)
+        except (NobodyListens, Disconnected):
+            await asyncio.sleep(0.01)
+
+
+def _is_dead(mountpoint: Path) -> bool:
+    try:
+        os.statvfs(mountpoint)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
+def _ended(role: str, status: int) -> None:
+    if status == 1:  # it has said why
+        raise Reported
+    raise StokerError(f"the {role} ended with status {status}")

@@ -1,0 +1,109 @@
+"""Opening and closing files: who serves the reads, and how long a passthrough registration lives.
+
+A registration is kept after the last close, so that the next open is a table look-up. It goes when the kernel forgets
+the node or the worker evicts the file, and never while a handle uses it.
+"""
+
+import os
+from collections.abc import Iterable
+
+from stoker.fuse_sidecar.cache_view import CacheView
+from stoker.fuse_sidecar.handles import Handles
+from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.nodes import Nodes
+from stoker.fuse_sidecar.reader import Reader
+from stoker.fuse_sidecar.worker_link import WorkerLink
+from stoker.protocol import worker_messages as messages
+from stoker.protocol.cache_files import BLOCK_SIZE, object_name
+from stoker.protocol.descriptor import Descriptor
+
+
+class OpenFiles:
+    def __init__(
+        self, nodes: Nodes, handles: Handles, keeper: KeeperLink, worker: WorkerLink, cache: CacheView
+    ) -> None:
+        self._nodes = nodes
+        self._handles = handles
+        self._keeper = keeper
+        self._worker = worker
+        self._cache = cache
+        self._readers: dict[int, Reader] = {}
+        self._unreported: list[bytes] = []
+        self.hits = self.misses = self.passthrough_opens = 0
+
+    async def open(self, node_id: int, handle: int) -> int:
+        """Returns the backing id for the kernel to read from, or 0 if reads are to come to `read`."""
+        if backing_id := self._nodes.backing(node_id):
+            self._hit(node_id)
+            backing_id = self._handles.add(handle, node_id, backing_id)
+        else:
+            reader = await self._prepare(node_id)
+            backing_id = self._handles.add(handle, node_id, self._nodes.backing(node_id))
+            if not backing_id:
+                self._readers.setdefault(node_id, reader)
+        self.passthrough_opens += bool(backing_id)
+        return backing_id
+
+    async def read(self, handle: int, offset: int, length: int) -> bytes | bytearray:
+        node_id = self._handles.node_of(handle)
+        if node_id not in self._readers:  # it was opened under an earlier server
+            self._readers[node_id] = Reader(self._nodes[node_id], self._worker, self._cache, None)
+        return await self._readers[node_id].read(offset, length)
+
+    def release(self, handle: int) -> None:
+        if closed := self._handles.remove(handle):
+            node_id, backing_id = closed
+            if not backing_id:
+                self._readers.pop(node_id, None)
+            elif backing_id != self._nodes.backing(node_id):
+                self._keeper.release(backing_id)
+
+    def forget(self, node_id: int, lookups: int) -> None:
+        if backing_id := self._nodes.forget(node_id, lookups):
+            self._keeper.release(backing_id)
+
+    def let_go(self, node_ids: Iterable[int]) -> None:
+        """Drop what pins these nodes' cache files, as far as open handles allow."""
+        unused = []
+        for node_id in node_ids:
+            if reader := self._readers.get(node_id):
+                reader.drop()
+            if backing_id := self._nodes.backing(node_id):
+                self._nodes.set_backing(node_id, 0)
+                opened = self._handles.open_nodes.get(node_id)
+                if not opened or opened.backing_id != backing_id:
+                    unused.append(backing_id)
+        self._keeper.release(*unused)
+
+    def report(self) -> None:
+        if self._unreported:
+            self._worker.notify(messages.Opened(self._unreported))
+            self._unreported = []
+
+    def _hit(self, node_id: int) -> None:
+        self.hits += 1
+        self._unreported.append(self._nodes.object_id(node_id))
+        if len(self._unreported) == messages.MAX_IDS:
+            self.report()
+
+    async def _prepare(self, node_id: int) -> Reader:
+        """Find the cache file and register it. A small object is fetched first, so that it too gets passthrough."""
+        node = self._nodes[node_id]
+        reader = Reader(node, self._worker, self._cache, self._cache.open(object_name(node.id), node.size))
+        if reader.whole or not node.size:
+            self._hit(node_id)
+        else:
+            self.misses += 1
+            if node.size <= BLOCK_SIZE:
+                await reader.piece(0)
+        if reader.whole and not self._nodes.backing(node_id):
+            await self._register(node_id, reader.whole)
+        return reader
+
+    async def _register(self, node_id: int, file: Descriptor) -> None:
+        if backing_id := await self._keeper.register(file):
+            # Meanwhile another open may have registered it, or its eviction notice come and gone.
+            if self._nodes.backing(node_id) or not os.fstat(file.fd).st_nlink:
+                self._keeper.release(backing_id)
+            else:
+                self._nodes.set_backing(node_id, backing_id)

@@ -1,0 +1,20 @@
+"""The server: answers the kernel for one mount, and holds nothing that must outlive it."""
+
+import importlib
+from pathlib import Path
+
+from stoker.fuse_sidecar.cache_view import CacheView
+from stoker.fuse_sidecar.filesystem import FileSystem
+from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.protocol.process import until_first
+
+ENGINES = {"direct": "stoker.fuse_sidecar.engines.direct", "pyfuse3": "stoker.fuse_sidecar.engines.libfuse"}
+
+
+async def serve(control_dir: Path, engine: str) -> None:
+    """Returns when the file system is unmounted."""
+    module = importlib.import_module(ENGINES[engine])
+    keeper = KeeperLink(control_dir)
+    await keeper.join()
+    fs = FileSystem(keeper, CacheView(control_dir), engine)
+    await until_first(module.serve(fs, keeper), keeper.stay_joined(), fs.run())

@@ -1,0 +1,62 @@
+"""The server's connection to its node's worker. While there is none, calls wait; each is safe to repeat."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from stoker.api.errors import StokerError, Unavailable
+from stoker.fuse_sidecar.keeper_link import RETRY_SECONDS, KeeperLink
+from stoker.protocol import worker_messages as messages
+from stoker.protocol.channel import Channel, Disconnected, Handler, Message, Parcel, expect
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 120
+"""How long a call waits for a worker before it fails."""
+
+
+class WorkerLink:
+    def __init__(self, keeper: KeeperLink) -> None:
+        self._keeper = keeper
+        self._channel: Channel | None = None
+        self._connected: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._problem = "no worker has answered yet"
+
+    async def stay_connected(self, handler: Handler, on_connect: Callable[[messages.Serving], None]) -> None:
+        while True:
+            try:
+                connection = await self._keeper.connect_worker()
+                channel = Channel(socket.socket(fileno=os.dup(connection.fd)), messages.FromWorker, handler)
+                del connection
+                serving = expect(await channel.call(messages.Hello()), messages.Serving)
+            except StokerError as error:
+                self._problem = str(error)
+                await asyncio.sleep(RETRY_SECONDS if isinstance(error, Unavailable) else 1)
+                continue
+            on_connect(serving)
+            self._channel = channel
+            self._connected.set_result(None)
+            self._connected = asyncio.get_running_loop().create_future()
+            await asyncio.shield(channel.closed)
+            self._problem = "it closed the connection"
+            log.info("lost the worker; hits go on, misses wait")
+
+    async def call(self, message: Message, patience: float = PATIENCE_SECONDS) -> Parcel:
+        deadline = None
+        while True:
+            if self._channel:
+                try:
+                    return await self._channel.call(message)
+                except Disconnected:
+                    pass
+            deadline = deadline or time.monotonic() + patience
+            done, _ = await asyncio.wait([self._connected], timeout=deadline - time.monotonic())
+            if not done:
+                raise Unavailable(f"no worker for {patience:g} s: {self._problem}")
+
+    def notify(self, message: Message) -> None:
+        if self._channel:
+            self._channel.notify(message)

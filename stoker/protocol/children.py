@@ -1,0 +1,56 @@
+"""Running another of Stoker's roles as a child process."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+_STOP_SECONDS = 3
+_SHORT_LIFE_SECONDS = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+async def run_child(module: str, arguments: Sequence[str]) -> int:
+    """Run a module to its end and return its exit status. It stops when this is cancelled, or this process dies."""
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    try:
+        return await _exit_status(child)
+    finally:
+        for stop in (child.terminate, child.kill):
+            if child.poll() is None:
+                stop()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(_exit_status(child), _STOP_SECONDS)
+
+
+async def keep_running(module: str, arguments: Sequence[str], restart_after: Callable[[int], bool]) -> int:
+    """Start the module again each time `restart_after` says so of its exit status. Returns the last status."""
+    pause = 0.0
+    while True:
+        started = time.monotonic()
+        status = await run_child(module, arguments)
+        if not restart_after(status):
+            return status
+        log.warning("%s ended with status %d; starting it again", module, status)
+        crashing = status >= 0 and time.monotonic() - started < _SHORT_LIFE_SECONDS
+        pause = min(2 * pause + 0.1, 5) if crashing else 0
+        await asyncio.sleep(pause)
+
+
+async def _exit_status(child: "subprocess.Popen[bytes]") -> int:
+    while child.poll() is None:
+        await asyncio.sleep(0.05)
+    return child.returncode
