@@ -44,7 +44,8 @@ class Content:
 
     @property
     def etag(self) -> str:
-        return f'"{self.start:016x}{self.size:016x}"'
+        # In the form of a multipart upload's, or clients would take it for an MD5 and check it.
+        return f'"{self.start:016x}{self.size:016x}-1"'
 
     def pieces(self, begin: int, end: int) -> list[bytes | memoryview]:
         """The bytes from `begin` up to `end`, uncopied."""

@@ -10,7 +10,8 @@ from stoker.api.resource import AGE, MESSAGE, Column, Definition, Model, Status,
 
 _INT_OR_STRING = {"x-kubernetes-int-or-string": True}
 Quantity = Annotated[int | str, WithJsonSchema(_INT_OR_STRING)]
-Size = Annotated[int, WithJsonSchema({**_INT_OR_STRING, "pattern": SIZE_PATTERN})]
+_IS_SIZE = rule(f"type(self) == int || self.matches(r'{SIZE_PATTERN}')", "write a size like 500Gi or 2TB")
+Size = Annotated[int, WithJsonSchema({**_INT_OR_STRING, "maxLength": 32, **_IS_SIZE})]
 
 
 class Tier(Model):

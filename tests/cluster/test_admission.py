@@ -37,6 +37,16 @@ def test_a_mistaken_dataset_is_refused_when_applied(team, name, source, message)
         team.apply(manifests.dataset(name, source))
 
 
+@pytest.mark.parametrize(
+    ("tier", "message"), [({"size": "ten gigs"}, "write a size like 500Gi"), ({"path": "nvme"}, "an absolute path")]
+)
+def test_a_mistaken_runtime_is_refused_when_applied(team, tier, message):
+    (runtime,) = manifests.example("cache-runtime.yaml")
+    runtime["spec"]["tiers"][0].update(tier)
+    with pytest.raises(CommandFailed, match=message):
+        team.apply(runtime, dry_run=True)
+
+
 def test_a_pod_cannot_mount_the_dataset_of_another_namespace(team, namespace):
     with pytest.raises(CommandFailed, match="a Dataset in the pod's namespace"):
         namespace.apply(manifests.pod("by-path", f"{team.name}/imagenet:/data"))

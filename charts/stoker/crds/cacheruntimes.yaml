@@ -65,8 +65,11 @@ spec:
                         rule: self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')
                     size:
                       description: The most that the cache may take on each node, such as 500Gi or 2TB.
-                      pattern: ^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$
+                      maxLength: 32
                       x-kubernetes-int-or-string: true
+                      x-kubernetes-validations:
+                      - message: write a size like 500Gi or 2TB
+                        rule: type(self) == int || self.matches(r'^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$')
                   required:
                   - path
                   - size

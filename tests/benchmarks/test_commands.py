@@ -1,0 +1,128 @@
+"""The benchmarks and the demo from end to end, at sizes where their timings mean nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from benchmarks.programs import CHECKOUT
+
+TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
+
+needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    folder = tmp_path / "with space"
+    folder.mkdir()
+    yield folder
+    assert not list(folder.iterdir())
+    assert not processes_using(folder)
+
+
+def processes_using(folder):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            command = (process / "cmdline").read_bytes()
+            # Python's own resource tracker ends by itself, a moment after its parent.
+            if f"TMPDIR={folder}\0".encode() in (process / "environ").read_bytes() and b"tracker" not in command:
+                found.append(command)
+    return found
+
+
+@contextmanager
+def started(scratch, arguments):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("STOKER_TEST_")}
+    with subprocess.Popen(
+        [sys.executable, "-m", *arguments],
+        cwd=CHECKOUT,
+        env=environment | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def run(scratch, *arguments):
+    with started(scratch, arguments) as process:
+        output, errors = process.communicate(timeout=100)
+    return process.returncode, output, errors
+
+
+def benchmark(scratch, name, rounds):
+    path = scratch.parent / "results.json"
+    code, output, errors = run(scratch, "benchmarks", name, *TINY.split(), "--rounds", str(rounds), "--json", str(path))
+    assert (code, errors) == (0, "")
+    (result,) = json.loads(path.read_text())["results"]
+    assert all(f"| {row['name']} |" in output for row in result["rows"])
+    return {row["name"]: row for row in result["rows"]}
+
+
+@needs_fuse
+def test_epochs_counts_requests_for_each_epoch_and_memory_for_each_role(scratch):
+    rows = benchmark(scratch, "epochs", rounds=1)
+    values = {name: row["measured"]["value"] for name, row in rows.items()}
+    assert 0 < values["accelerator busy, listing included"] < 100
+    assert (values["store, epoch 1: reads"], values["store, epoch 2"]) == (1, 0)
+    assert all(values[f"PSS at that peak, {role}"] > 1 for role in ("keeper", "server", "worker"))
+
+
+@needs_fuse
+def test_hits_judges_first_and_later_passes_of_each_workload(scratch):
+    rows = benchmark(scratch, "hits", rounds=2)
+    assert len(rows) == 6
+    assert all(row["ratio"] > 0 and row["met"] is not None for row in rows.values())
+
+
+@needs_fuse
+def test_start_times_stoker_and_a_bare_get(scratch):
+    row = benchmark(scratch, "start", rounds=1)["start to first read"]
+    assert min(row["measured"]["value"], row["peer"]["value"]) > 0.03
+
+
+@needs_fuse
+def test_the_demo_prints_both_results(scratch):
+    code, output, errors = run(scratch, "benchmarks.demo", "--files", "20", "--epochs", "2")
+    assert (code, errors) == (0, "")
+    assert [line[:16].strip() for line in output.splitlines() if "% busy" in line] == [
+        *(2 * ["epoch 1", "epoch 2"]),
+        "without Stoker",
+        "with Stoker",
+    ]
+
+
+@needs_fuse
+def test_ctrl_c_during_the_demo_leaves_nothing_behind(scratch):
+    with started(scratch, ["benchmarks.demo", "--files", "4", "--epochs", "40"]) as process:
+        for awaited in ("With Stoker", "epoch 1"):
+            assert any(awaited in line for line in process.stdout)
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.strip()) == (130, "demo: interrupted")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["epoch"], "there is no benchmark 'epoch'"),
+        (["sidecar"], "needs the test cluster"),
+        (["sidecar", "--json", "/nonexistent/results.json"], "cannot write /nonexistent/results.json"),
+    ],
+)
+def test_a_mistake_gets_one_line(scratch, arguments, cause):
+    code, _, errors = run(scratch, "benchmarks", *arguments)
+    (line,) = errors.splitlines()
+    assert code == 1
+    assert cause in line

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from tests.e2e.mounts import Mount
+from tests.stores.s3 import FakeS3
+
+
+@pytest.fixture(autouse=True)
+def fuse():
+    if not os.path.exists("/dev/fuse"):
+        pytest.skip("this machine lacks /dev/fuse")
+
+
+@pytest.fixture
+def s3():
+    with FakeS3() as store:
+        yield store
+
+
+@pytest.fixture(params=["direct", "plain", "pyfuse3"])
+def engine(request):
+    """The options for each way that reads can be served."""
+    if request.param == "pyfuse3":
+        pytest.importorskip("pyfuse3")
+    return {"direct": [], "plain": ["--no-passthrough"], "pyfuse3": ["--engine", "pyfuse3"]}[request.param]
+
+
+@pytest.fixture
+def mount(tmp_path, s3):
+    """Mounts the fake bucket, or `source`. Any line in a mount's log that the test did not expect fails it."""
+    mounts = []
+
+    def start(*options, source=None, env=None, **more):
+        folder = tmp_path / f"mount {len(mounts)}"
+        folder.mkdir()
+        mounts.append(Mount(folder, source or s3.uri(), *options, env=env or s3.env, **more))
+        return mounts[-1].wait_until_served()
+
+    yield start
+    for each in mounts:
+        each.stop()
+    for each in mounts:
+        each.close()

@@ -1,0 +1,82 @@
+"""Running `stoker mount` as a user would."""
+
+import json
+import os
+import platform
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stoker.fuse_sidecar.mounting import is_mounted, unmount
+from tests.polling import until
+
+STOKER = [sys.executable, "-m", "stoker"]
+MIB = 1 << 20
+_KERNEL = tuple(int(part) for part in platform.release().split("-")[0].split(".")[:2])
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+needs_6_9 = pytest.mark.skipif(_KERNEL < (6, 9), reason="this machine lacks FUSE passthrough and resend (Linux 6.9)")
+
+
+def data(seed, size):
+    return random.Random(seed).randbytes(size)
+
+
+def stoker(*arguments, env=None, prefix=()):
+    command = [*prefix, *STOKER, *map(str, arguments)]
+    return subprocess.run(command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=60)
+
+
+def disk_use(folder):
+    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*"))
+
+
+class Mount:
+    def __init__(self, folder, source, *options, env=None, cache=None, prefix=()):
+        self.path = folder / "mnt"
+        self.cache = cache or folder / "cache"
+        self.expected_log = None
+        self._log = folder / "mount.log"
+        command = [*prefix, *STOKER, "mount", source, self.path, "--cache-dir", self.cache, *options]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(command, env={**os.environ, **(env or {})}, stderr=log)
+
+    def wait_until_served(self):
+        until(lambda: "is mounted" in self._log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self._log.read_text()
+        return self
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def status(self):
+        return json.loads(os.getxattr(self.path, "user.stoker.status"))
+
+    def sealed(self):
+        return until(lambda: (status := self.status())["sealed"] and status)
+
+    def complaints(self):
+        return [line for line in self._log.read_text().splitlines() if "is mounted" not in line]
+
+    def cache_files(self):
+        return [path for path in self.cache.glob("*/datasets/*/shared/objects/*/*")]
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        try:
+            return self.process.wait(20)
+        finally:
+            self.process.kill()
+
+    def close(self):
+        self.stop()
+        if is_mounted(self.path):
+            unmount(self.path)
+        if self.expected_log is None:
+            assert not self.complaints()
+        else:
+            assert self.expected_log in Path(self._log).read_text()
