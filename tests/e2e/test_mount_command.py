@@ -1,5 +1,6 @@
 """How `stoker mount` starts, stops and complains."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -31,11 +32,12 @@ def test_a_signal_unmounts_even_with_a_file_open(mount, s3, engine, number):
     pids = json.loads(stoker("status", folder.path, "--json").stdout)["pids"]
     assert pids["keeper"] == folder.process.pid
     assert len(set(pids.values())) == 3
-    with open(folder / "file", "rb", buffering=0) as file:
-        assert folder.stop(number) == 0
-        assert not is_mounted(folder.path)
-        assert not any(Path(f"/proc/{pid}").exists() for pid in pids.values())
-        del file
+    held = os.open(folder / "file", os.O_RDONLY)
+    assert folder.stop(number) == 0
+    assert not is_mounted(folder.path)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids.values())
+    with contextlib.suppress(OSError):
+        os.close(held)
 
 
 def test_unmounting_from_outside_ends_the_command(mount, s3, engine):
