@@ -12,7 +12,7 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Annotated, Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 
@@ -29,6 +29,7 @@ MAX_UNSENT = 32 * 1024 * 1024
 """Bytes queued for an end that does not read; past it, the channel closes."""
 _DESCRIPTOR_WEIGHT = MAX_UNSENT // 256
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
+_Number = Annotated[int, msgspec.Meta(le=2**63 - 1)]  # a reply must be able to negate it
 _buffer = memoryview(bytearray(MAX_PACKET))  # shared, as a packet is decoded before anything else runs
 
 
@@ -72,7 +73,7 @@ class Channel:
     def __init__(self, sock: socket.socket, incoming: Any, handler: Handler = refuse) -> None:
         """`incoming` is the union of the message types that the other end may send."""
         self._socket = sock
-        self._decoder = msgspec.msgpack.Decoder(tuple[int, incoming | Done | Failed])
+        self._decoder = msgspec.msgpack.Decoder(tuple[_Number, incoming | Done | Failed])
         self._handler = handler
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
@@ -153,7 +154,11 @@ class Channel:
         try:
             reply = await self._handler(parcel) or Done()
         except StokerError as error:
-            reply = Failed(error.reason, str(error)[:2000])
+            reply = Failed(error.reason, str(error)[:2000].encode(errors="replace").decode())  # may quote a file name
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            reply = Failed(Unavailable.__name__, "the work that the call waited for was cancelled")
         except Exception as error:
             log.exception("handling %s failed", type(parcel.message).__name__)
             reply = Failed(StokerError.__name__, f"internal error: {type(error).__name__}")
