@@ -13,7 +13,7 @@ from stoker.catalog.names import prefix_of, split
 
 FORMAT = 1
 _BATCH = 1000
-_PAST_EVERY_PATH = "\U0010ffff" * 2
+_PAST_EVERY_PATH = b""  # SQLite sorts any blob after all text
 
 
 class Summary(msgspec.Struct, kw_only=True):
