@@ -1,5 +1,6 @@
 """The manifests under test: those of examples/, with the test cluster's bucket, keys and images put in."""
 
+import hashlib
 import os
 
 import yaml
@@ -7,6 +8,12 @@ import yaml
 from tests.cluster.kubectl import ROOT
 
 BUCKET = "ml-data"
+READ_ALL = "cd /data && find . -type f -exec sha256sum {} +"
+
+
+def digests(files, prefix):
+    """The lines that sha256sum prints for these files."""
+    return {f"{hashlib.sha256(data).hexdigest()}  {prefix}/{path}" for path, data in files.items()}
 
 
 def example(name):

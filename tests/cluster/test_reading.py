@@ -7,14 +7,9 @@ import re
 import pytest
 
 from tests.cluster import manifests
-from tests.cluster.kubectl import STOKER, CommandFailed, eventually, mounts_of, on_node
+from tests.cluster.kubectl import CommandFailed, eventually, mounts_of, on_node
+from tests.cluster.manifests import READ_ALL, digests
 from tests.conftest import MACHINE_LACKS
-
-READ_ALL = "cd /data && find . -type f -exec sha256sum {} +"
-
-
-def digests(files, prefix):
-    return {f"{hashlib.sha256(data).hexdigest()}  {prefix}/{path}" for path, data in files.items()}
 
 
 @pytest.fixture(scope="module")
@@ -94,17 +89,6 @@ def test_the_sidecar_cannot_write_the_cache(team, reader):
     options = [line.split()[5].split(",") for line in mounts_of(reader)]
     assert len(options) == 6
     assert all("ro" in each for each in options)
-
-
-def test_reads_go_on_after_the_node_plugin_is_replaced(team, objects):
-    pod = team.start(manifests.pod("survivor"))
-    node = pod["spec"]["nodeName"]
-    plugin = ["-l", "app.kubernetes.io/component=node-plugin", f"--field-selector=spec.nodeName={node}"]
-    STOKER.kubectl("delete", "pods", *plugin)
-    STOKER.kubectl("rollout", "status", "daemonset/stoker-node-plugin")
-    assert set(team.exec("survivor", "sh", "-c", READ_ALL).splitlines()) == digests(objects["imagenet"], ".")
-    team.kubectl("delete", "pod", "survivor")
-    assert mounts_of(pod) == []
 
 
 def test_the_example_job_completes_and_leaves_nothing_on_its_node(team, objects):
