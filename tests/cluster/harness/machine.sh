@@ -29,14 +29,16 @@ check_machine() {
   done
 }
 
-install_programs() {
+install_debian_packages() {
   local packages=(buildah busybox-static catatonit conntrack containernetworking-plugins curl debian-archive-keyring
     iptables mmdebstrap nftables openssl)
   # Debian's packages of these two would remove Docker's.
   command -v containerd >/dev/null || packages+=(containerd)
   command -v runc >/dev/null || packages+=(runc)
   apt_install "${packages[@]}"
+}
 
+install_conda_packages() {
   [[ -x $CACHE/kubernetes/bin/kubelet ]] ||
     conda_create "$CACHE/kubernetes" kubernetes-{server,node,client}="$KUBERNETES_VERSION" kubernetes-helm etcd
   [[ -x $CACHE/coredns/bin/coredns ]] || conda_create "$CACHE/coredns" coredns
