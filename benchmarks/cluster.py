@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.failure import RunFailed
 from benchmarks.generated import Collection
-from benchmarks.programs import output_of
+from benchmarks.programs import CHECKOUT, output_of
 
 Manifest = dict[str, Any]
 _UPLOADS = 8
@@ -43,6 +43,14 @@ class Namespace:
 
     def create(self, *manifests: Manifest) -> None:
         self.kubectl("create", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}))
+
+
+def install_stoker(cluster: Cluster) -> None:
+    """As the cluster tests install it, so on a cluster that they have used this changes nothing."""
+    repository, _, tag = cluster.image.rpartition(":")
+    release = ["stoker", str(CHECKOUT / "charts/stoker"), "--namespace=stoker-system", "--create-namespace"]
+    image = f"--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never"
+    output_of(["helm", "upgrade", "--install", *release, image, "--wait", "--timeout=180s"], timeout=200)
 
 
 @contextmanager

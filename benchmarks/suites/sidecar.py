@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks import generated, readers
-from benchmarks.cluster import Cluster, Manifest, filled_bucket, own_namespace
+from benchmarks.cluster import Cluster, Manifest, filled_bucket, install_stoker, own_namespace
 from benchmarks.options import Options
 from benchmarks.report import Figure, Result, Row, Target
 from benchmarks.suites.hits import READERS_TIMEOUT, hits_result, plan_for, readers_arguments
@@ -23,6 +23,7 @@ _OTHER_PROCESSES_ROLLUPS = 'for each in /proc/[0-9]*; do [ "$each" = /proc/$$ ] 
 
 def run(options: Options) -> Result:
     cluster = Cluster.from_environment()
+    install_stoker(cluster)
     plan = plan_for(options, mount=_MOUNT, local=_LOCAL, cache=None)
     data = readers.collections(plan.small_files, plan.large_files, plan.large_size)
     with filled_bucket(cluster, data) as bucket, own_namespace() as namespace:
