@@ -42,6 +42,10 @@ class CacheFull(StokerError):
     """The cache has no room for something that cannot bypass it."""
 
 
+class PeerDown(StokerError):
+    """Another worker cannot be reached, has gone silent, or sends what cannot be trusted."""
+
+
 class Refusal(Exception):
     """An ordinary answer of a file system, such as ENODATA. Nothing is wrong, so nothing is logged."""
 

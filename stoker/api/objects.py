@@ -32,6 +32,13 @@ DIRECTORY = -1
 """The size of an entry that is a directory."""
 
 
+class File(Struct, frozen=True, array_like=True, gc=False):
+    """All that it takes to fetch a file. The key of `stored` is its path in the tree."""
+
+    id: bytes
+    stored: StoredObject
+
+
 class LeftOut(Struct, frozen=True):
     """A key that the tree cannot show."""
 

@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Sizes and durations as people write them."""
 
 import re
 from decimal import Decimal
@@ -9,7 +9,9 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Written so that Python and Kubernetes' RE2 agree on it: the CRDs use it too.
 SIZE_PATTERN = r"^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$"
+DURATION_PATTERN = r"^\s*(?:[0-9]+(?:\.[0-9]+)?\s*(?:ms|s|m|h|d|w)\s*)+$"
 _PREFIXES = "KMGTP"
+_SECONDS = {"w": 7 * 86400, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def parse_size(text: str | int) -> int:
@@ -33,3 +35,20 @@ def format_size(size: float) -> str:
             break
         size, unit = size / 1024, f"{prefix}i"
     return f"{size:.1f}".removesuffix(".0") + unit
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `10s`, `1.5h` or `1h30m`."""
+    if not re.fullmatch(DURATION_PATTERN, text):
+        raise BadInput(f"{text!r} is not a duration: write it with a unit, like 10s, 5m, 1h30m or 7d")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"([0-9.]+)\s*([a-z]+)", text))
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, such as `1h30m`."""
+    left, parts = round(seconds), list[str]()
+    for unit in "dhms":
+        count, left = divmod(left, int(_SECONDS[unit]))
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"

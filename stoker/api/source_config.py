@@ -1,15 +1,36 @@
 """How a worker reaches one source."""
 
+from collections.abc import Iterable
+from itertools import permutations
+
 from msgspec import Struct
+
+from stoker.api.errors import BadInput
 
 
 class SourceConfig(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
     uri: str
+    path: str = "/"
+    """Where it appears in the dataset's tree."""
     endpoint: str | None = None
-    credentials: dict[str, str] = {}  # msgspec copies an empty default
+    credentials: dict[str, str] = {}
     """Values under their usual names, such as AWS_ACCESS_KEY_ID."""
     trusted: bool = False
     """Whether its author may use what the worker's process can: its environment, identity and local files."""
 
     def __repr__(self) -> str:
         return "SourceConfig(...)"  # a URI can carry credentials too
+
+
+def source_prefixes(paths: Iterable[str]) -> list[str]:
+    """Each source's path as a key prefix: empty for the root, and otherwise ending in a slash."""
+    prefixes = []
+    for path in paths:
+        parts = [part for part in path.strip().split("/") if part]
+        if any(part in (".", "..") or "\0" in part or len(part.encode()) > 255 for part in parts):
+            raise BadInput(f"{path[:80]!r} cannot be a source's path: write it like /train, without '.' or '..'")
+        prefixes.append("".join(f"{part}/" for part in parts))
+    for outer, inner in permutations(prefixes, 2):
+        if inner.startswith(outer):
+            raise BadInput(f"the source paths /{outer[:-1]} and /{inner[:-1]} overlap: give each its own folder")
+    return prefixes

@@ -1,40 +1,51 @@
-"""One Dataset on this worker: its source, its snapshots and its cache."""
+"""One Dataset on this worker: its source, its snapshots, its cache and its jobs."""
 
 import asyncio
-import logging
+import contextlib
+import math
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
 from stoker.api.errors import NotFound, StokerError
-from stoker.cache_worker.cache import Cache
-from stoker.cache_worker.catalog_file import CatalogFile
-from stoker.cache_worker.eviction import Standing
-from stoker.cache_worker.filler import Filler
-from stoker.cache_worker.first_read import FirstReadPreload
-from stoker.cache_worker.gate import Gate
-from stoker.cache_worker.preload import paced
-from stoker.cache_worker.snapshot import Snapshot
-from stoker.cache_worker.source_link import SourceLink, pauses
-from stoker.cache_worker.tier import Tier
-from stoker.catalog.draft import Added
-from stoker.catalog.tree import File
-from stoker.protocol.config import DatasetConfig
+from stoker.api.objects import File, LeftOut
+from stoker.cache_worker.filling.filler import Filler
+from stoker.cache_worker.filling.lanes import Lanes
+from stoker.cache_worker.filling.source_link import SourceLink
+from stoker.cache_worker.filling.streams import Streams
+from stoker.cache_worker.pacing import paced
+from stoker.cache_worker.peers.roster import Roster
+from stoker.cache_worker.peers.share import Share
+from stoker.cache_worker.preloading.first_read import FirstReadPreload
+from stoker.cache_worker.preloading.job import Job
+from stoker.cache_worker.snapshots.leadership import NOW, Leadership
+from stoker.cache_worker.snapshots.live import LiveNames
+from stoker.cache_worker.snapshots.series import Series
+from stoker.cache_worker.snapshots.snapshot import Home, Snapshot
+from stoker.cache_worker.tiers.cache import Cache
+from stoker.cache_worker.tiers.eviction import Standing
+from stoker.cache_worker.tiers.tier import Tier
+from stoker.cache_worker.upkeep import Upkeep
+from stoker.protocol.config import LIVE_REFRESH, DatasetConfig
 from stoker.protocol.process import spawn
 from stoker.protocol.status import DatasetStatus, Problem
+from stoker.protocol.worker_messages import LIVE
 
-log = logging.getLogger(__name__)
-
-UNUSED_SECONDS = 60
-"""How long a dataset or a snapshot still counts as in use without a mount. It covers any restart."""
 _LEFT_OUT_SHOWN = 20
+_KEY_SHOWN = 400
+_NEWS_SECONDS = {True: 1, False: 5}
+"""By whether the dataset is in use."""
 
 
 class Mount(Protocol):
-    snapshot: Snapshot
+    names: Snapshot | LiveNames
+    job: str
 
     @property
     def preloading(self) -> bool: ...
+
+    @property
+    def pinned_bytes(self) -> int: ...
 
     def evicted(self, object_id: bytes) -> None: ...
 
@@ -42,164 +53,189 @@ class Mount(Protocol):
 
 
 class Dataset:
-    def __init__(self, config: DatasetConfig, tiers: Sequence[Tier], gate: Gate) -> None:
+    def __init__(self, config: DatasetConfig, tiers: Sequence[Tier], roster: Roster, lanes: Lanes) -> None:
         self.config = config
-        self.cache = Cache(config.uid, tiers)
-        self.filler = Filler(self.cache, gate, self._is_current)
-        self.first_read = FirstReadPreload(self.filler)
         self.mounts: set[Mount] = set()
-        self.current: Snapshot | None = None
+        self.cache = Cache(config.uid, tiers)
         self._link = SourceLink()
-        self._snapshots: dict[str, Snapshot] = {}
-        self._scans: dict[str, asyncio.Task[None]] = {}
-        self._last_used: dict[str, float] = {}
-        self._in_use = False
-        self._decided = asyncio.Event()
+        self._link.configure(config.sources)
+        self._woken = asyncio.Event()
+        self._jobs: dict[str, Job] = {}
+        self._owners: list[tuple[str, float]] = []
+        self._refreshing: asyncio.Task[None] | None = None
+        self.filler = Filler(config.uid, self.cache, Share(roster), self._link, lanes)
+        self.streams = Streams(self.filler)
+        self.live = LiveNames(self._link)
+        self._first_read = FirstReadPreload(self.filler, lambda: self.leadership.room)
+        self.series = Series(Home(config.uid, self.cache, self._link, roster, self._woken.set), config, self._dropped)
+        self.leadership = Leadership(self.series)
+        self._upkeep = Upkeep(self.filler, self.series)
         for shelf in self.cache.shelves:
             shelf.on_evict = self._evicted
-        for file in CatalogFile.stored(tiers[-1], self.cache.shelves[-1]):
-            self._adopt(file)
-        self._starting = spawn(self._start())
+        self.configure(config)
+        self._tasks = [spawn(self._follow()), spawn(self._upkeep.run())]
 
-    def reconfigure(self, config: DatasetConfig) -> None:
-        old, self.config = self.config, config
+    def configure(self, config: DatasetConfig) -> None:
+        """Also when only the members have changed."""
+        old, self.config, self.series.config = self.config, config, config
+        share, space = self.filler.share, self.cache.space
+        self._link.configure(config.sources)
+        share.configure(config)
+        space.policy.priority, space.policy.lru = config.cache.priority, config.cache.eviction == "LRU"
+        space.quota = math.ceil(config.cache.quota * share.fraction)
+        self.live.valid_seconds = (config.refresh or LIVE_REFRESH) / 2
         if config.preload == "Never":
-            self.first_read.stop()
-        if (old.sources, old.generation) != (config.sources, config.generation):
-            self._starting.cancel()
-            self._decided.clear()
-            self._starting = spawn(self._start())
+            self._first_read.stop()
+        for mount in list(self.mounts) if old.refresh != config.refresh else ():
+            if mount.names is self.live:
+                mount.dismiss()  # it comes back at once, and is told how long names are valid now
+        self.series.settle()
+        owners = [(member.name, member.weight) for member in share.roster.placement.owners]
+        self._configure_jobs(again=owners != self._owners or old.cache.replicas != config.cache.replicas)
+        self._owners = owners
+        self._woken.set()
 
-    async def snapshot(self, wanted: str) -> Snapshot:
-        """The one with this id, or else the newest."""
-        if not wanted:
-            await self._decided.wait()
-            if not self.current:
-                raise self._link.problem or StokerError("the dataset has no snapshot")
-            wanted = self.current.id
-        if wanted not in self._snapshots:
-            raise NotFound(f"{self.config.name} has no snapshot {wanted} on this node")
-        self._last_used[wanted] = time.monotonic()
-        self._scan(self._snapshots[wanted])
-        return self._snapshots[wanted]
+    async def names(self, wanted: str, job: str) -> Snapshot | LiveNames:
+        """What a mount is to show: the snapshot with this id, or else what the Dataset gives new mounts."""
+        if wanted == LIVE or (not wanted and self.config.consistency == "Live"):
+            if not self.series.current:
+                await self.leadership.choose()  # fails if the source does
+            return self.live
+        if wanted and wanted not in self.series.snapshots and wanted not in self.series.lost:
+            self.series.usage.snapshots[wanted] = time.time()  # so that it is taken even if it is not recent
+            await self.leadership.tell_everyone()
+            if wanted not in self.series.snapshots:
+                self.series.usage.snapshots.pop(wanted, None)
+                raise NotFound(f"{self.config.name} has no snapshot {wanted[:80]!r}: `stoker snapshots` lists them")
+        snapshot = self.series.snapshots.get(wanted) or await self.leadership.choose(job)
+        self.series.use(snapshot, job)
+        snapshot.start()
+        self._woken.set()
+        return snapshot
 
-    def note_miss(self, snapshot: Snapshot, file: File, length: int) -> None:
-        if self.config.preload == "OnFirstRead":
-            self.first_read.note_miss(snapshot, file.id, length)
+    def note_miss(self, snapshot: Snapshot | None, file: File, length: int) -> None:
+        if snapshot and self.config.preload == "OnFirstRead":
+            self._first_read.note_miss(snapshot, file.id, length)
+
+    def note_use(self) -> None:
+        self.series.use()
+        self.cache.space.policy.in_use = True
+
+    async def free(self, path: str) -> int:
+        """Evict what this node has at or below `path`, and return its size."""
+        await self.cache.loaded()
+        self._first_read.stop()
+        freed = 0
+        if path:
+            for snapshot in list(self.series.snapshots.values()):
+                async for file in paced(snapshot.tree.walk(path) if snapshot.is_here else ()):
+                    freed += sum(copy.evict() for copy in self.cache.files_of(file))
+            return freed + sum(copy.evict() for file in self.live.below(path) for copy in self.cache.files_of(file))
+        async for copy in paced(self.cache.everything()):
+            freed += copy.evict()
+        return freed
 
     def tidy(self) -> None:
-        """Called every second: lets go of what nobody has used for a while."""
-        now = time.monotonic()
+        """Called every second."""
         for mount in self.mounts:
-            self._last_used[mount.snapshot.id], self._in_use = now, True
-        unused = [each for each in self._snapshots.values() if now - self._last_used[each.id] > UNUSED_SECONDS]
-        if self._in_use and len(unused) == len(self._snapshots):
-            self._in_use = False
-            self.first_read.stop()
-            self.cache.demote(Standing.IDLE)
-        for snapshot in unused if self.current else ():
-            if snapshot is not self.current:
-                self._drop(snapshot)
+            self.series.use(None if isinstance(mount.names, LiveNames) else mount.names, mount.job)
+        for job in self._jobs.values():
+            if not job.task.done():
+                self.series.use(job.snapshot, job.key)
+        policy = self.cache.space.policy
+        policy.in_use, policy.last_used = self.series.in_use, self.series.usage.last_used
+        if not policy.in_use:
+            self._first_read.stop()
+            for shelf in self.cache.shelves:
+                shelf.move_all(Standing.KEPT, Standing.IDLE)
+        self.cache.space.enforce_quota()
+        self.live.tidy()
 
     def status(self, snapshot: Snapshot | None) -> DatasetStatus:
-        status = DatasetStatus(name=self.config.name, uid=self.config.uid, generation=self.config.generation)
-        status.fetches, status.fetched_bytes = self.filler.fetches, self.filler.fetched_bytes
-        status.preloading = self.first_read.active or any(mount.preloading for mount in self.mounts)
-        if problem := self._link.problem or self.filler.problem or (snapshot and snapshot.problem):
+        config, filler = self.config, self.filler
+        status = DatasetStatus(name=config.name, uid=config.uid, generation=config.generation or "")
+        status.fetches, status.fetched_bytes, status.peer_bytes = (
+            filler.fetches,
+            filler.fetched_bytes,
+            filler.peer_bytes,
+        )
+        status.jobs = [job.status() for job in self._jobs.values()]
+        status.preloading = self._first_read.active or any(mount.preloading for mount in self.mounts)
+        status.preloading |= not all(job.done for job in status.jobs)
+        status.pinned_bytes = sum(mount.pinned_bytes for mount in self.mounts)
+        status.live, status.lost_snapshots = config.consistency == "Live", list(self.series.lost)
+        status.refresh_problem = self.leadership.refresh_problem
+        if (
+            problem := self._link.problem
+            or filler.problem
+            or (snapshot.problem if snapshot else self.leadership.scan_problem)
+        ):
             status.problem = Problem(reason=problem.reason, message=str(problem))
         if snapshot:
-            summary = snapshot.tree.summary
+            info, census = snapshot.info, self._upkeep.census(snapshot)
             status.snapshot, status.sealed = snapshot.id, snapshot.sealed.is_set()
-            status.files, status.total_bytes = summary.files, summary.total_bytes
-            status.cached_files, status.cached_bytes = self.cache.usage()
-            status.cached_files += summary.empty_files
-            status.left_out_count = summary.left_out
-            status.left_out = snapshot.tree.left_out(_LEFT_OUT_SHOWN) if summary.left_out else []
+            status.files, status.total_bytes = info.files, info.total_bytes
+            status.cached_files, status.cached_bytes, status.owned_bytes = (
+                census.files,
+                census.bytes,
+                census.owned_bytes,
+            )
+            if snapshot.is_here and snapshot.tree.summary.left_out:
+                status.left_out_count = snapshot.tree.summary.left_out
+                shown = snapshot.tree.left_out(_LEFT_OUT_SHOWN)
+                status.left_out = [LeftOut(item.key[:_KEY_SHOWN], item.reason) for item in shown]
         return status
 
     async def close(self) -> None:
-        for task in (self._starting, *self._scans.values()):
+        tasks = [*self._tasks, *(job.task for job in self._jobs.values()), *filter(None, [self._refreshing])]
+        for task in tasks:
             task.cancel()
-        self.first_read.stop()
-        self.filler.close()
-        await asyncio.gather(self._starting, *self._scans.values(), return_exceptions=True)
-        for snapshot in self._snapshots.values():
-            snapshot.close()
+        self._first_read.stop()
+        for part in (self.streams, self.filler, self.leadership, self.live):
+            part.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.series.close()
         await self._link.close()
 
-    async def _start(self) -> None:
-        try:
-            self._link.replace(self.config.sources[0])
-        except StokerError as error:
-            self.current = None
-            self._give_up(error)
-            return
-        wanted = (self._link.identity, self.config.generation)
-        stored = [s for s in self._snapshots.values() if (s.tree.summary.source, s.tree.summary.generation) == wanted]
-        # A snapshot from before a restart is served at once, whether or not the store answers.
-        self._make_current(max(stored, key=lambda each: each.tree.summary.started_ns, default=None))
-        for pause in pauses():
-            try:
-                await self._link.check()
-                if not self.current:
-                    file = CatalogFile.create(self.cache.tiers[-1], self.cache.shelves[-1], *wanted)
-                    self._make_current(self._adopt(file))
-                return
-            except StokerError as error:
-                self._give_up(error)
-                await asyncio.sleep(pause)
+    def _configure_jobs(self, again: bool) -> None:
+        wanted = {job.uid: job for job in self.config.jobs if job.active and self.filler.share.roster.me.weight}
+        for uid, job in list(self._jobs.items()):
+            if again or wanted.get(uid) != job.config:
+                self._jobs.pop(uid).task.cancel()
+        for uid in wanted.keys() - self._jobs.keys():
+            self._jobs[uid] = Job(wanted[uid], self.filler, self.leadership)
+            self.note_use()
 
-    def _give_up(self, error: StokerError) -> None:
-        log.info("%s: %s", self.config.name, error)
-        self._link.problem = error
-        self._decided.set()
+    async def _follow(self) -> None:
+        while True:
+            self._woken.clear()
+            self.series.settle()
+            with contextlib.suppress(StokerError):  # the status shows it
+                await self.leadership.choose()
+                await self._expire()
+            if self.leadership.refresh_due and (not self._refreshing or self._refreshing.done()):
+                self._refreshing = spawn(self._refresh())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_NEWS_SECONDS[self.series.in_use or not self.series.current]):
+                    await self._woken.wait()
 
-    def _make_current(self, snapshot: Snapshot | None) -> None:
-        if snapshot is not self.current:
-            self.current = snapshot
-            self.first_read.stop()
-            self.cache.demote(Standing.OBSOLETE)
-        if snapshot:
-            self._scan(snapshot)
-            self._decided.set()
+    async def _refresh(self) -> None:
+        with contextlib.suppress(StokerError):
+            await self.leadership.choose(listed_after_ns=NOW)
 
-    def _adopt(self, file: CatalogFile) -> Snapshot:
-        snapshot = Snapshot(file, self._link, self._added)
-        self._snapshots[snapshot.id], self._last_used[snapshot.id] = snapshot, time.monotonic()
-        return snapshot
+    async def _expire(self) -> None:
+        """Only right after hearing from the leader, as the last use may have been on another node."""
+        ttl = self.config.cache.ttl
+        if ttl and not self.mounts and time.time() - self.series.usage.last_used > ttl:
+            await self.free("")
 
-    def _scan(self, snapshot: Snapshot) -> None:
-        async def scan_and_confirm() -> None:
-            await asyncio.gather(snapshot.scan(), self._confirm(snapshot))
-
-        if snapshot.id not in self._scans:
-            self._scans[snapshot.id] = spawn(scan_and_confirm())
-
-    async def _confirm(self, snapshot: Snapshot) -> None:
-        """Find out which of the files that were already cached belong to this snapshot. `_added` covers the rest."""
-        await self.cache.loaded()
-        async for file in paced(snapshot.tree.walk()):
-            if snapshot is not self.current or not self.cache.has_unconfirmed:
-                return
-            self.cache.confirm(file.id, file.stored.size)
-
-    def _added(self, snapshot: Snapshot, files: list[Added]) -> None:
-        if snapshot is self.current and self.cache.has_unconfirmed:
-            for file in files:
-                self.cache.confirm(*file)
-
-    def _drop(self, snapshot: Snapshot) -> None:
-        if scan := self._scans.pop(snapshot.id, None):
-            scan.cancel()
-        del self._snapshots[snapshot.id], self._last_used[snapshot.id]
-        snapshot.close()
-        snapshot.catalog.remove()
-
-    def _is_current(self, snapshot: Snapshot, file: File) -> bool:
-        if snapshot is self.current:
-            return True
-        newest = self.current and self.current.tree.file(file.stored.key)
-        return bool(newest and newest.id == file.id)
+    def _dropped(self, snapshot: Snapshot) -> None:
+        self._first_read.let_go(snapshot)
+        for mount in list(self.mounts):
+            if mount.names is snapshot:
+                mount.dismiss()
+        if any(job.snapshot is snapshot and not job.task.done() for job in self._jobs.values()):
+            self._configure_jobs(again=True)
 
     def _evicted(self, object_id: bytes) -> None:
         for mount in self.mounts:

@@ -5,37 +5,49 @@ import os
 import socket
 from collections.abc import Callable
 
+import msgspec
+
 from stoker.api.errors import BadInput, StokerError, VersionGone
+from stoker.api.objects import File
 from stoker.cache_worker.dataset import Dataset
-from stoker.cache_worker.gate import Urgency
-from stoker.cache_worker.requested_preload import RequestedPreload
-from stoker.cache_worker.snapshot import Snapshot
-from stoker.cache_worker.sparse import write_all
-from stoker.catalog.tree import File
+from stoker.cache_worker.errands import Errands
+from stoker.cache_worker.filling.gate import Urgency
+from stoker.cache_worker.preloading.destinations import fits_here
+from stoker.cache_worker.preloading.window import Window
+from stoker.cache_worker.preloading.windows import Windows
+from stoker.cache_worker.snapshots.live import LiveNames
+from stoker.cache_worker.snapshots.snapshot import Snapshot
+from stoker.cache_worker.tiers.payload import in_memory
+from stoker.catalog.names import prefix_of
+from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import block_count, block_length
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
 from stoker.protocol.descriptor import Descriptor
-
-MAX_PRELOADS = 16
+from stoker.protocol.status import Answer
 
 
 class Session:
     dataset: Dataset
-    snapshot: Snapshot
+    names: Snapshot | LiveNames
+    job: str
 
     def __init__(self, sock: socket.socket, find_dataset: Callable[[str], Dataset]) -> None:
         self._find_dataset = find_dataset
-        self._attached = False
+        self._errands: Errands | None = None
         self._evicted: list[bytes] = []
-        self._preloads: dict[tuple[str, str], RequestedPreload] = {}
         self._watch: asyncio.Task[None] | None = None
         self._channel = Channel(sock, messages.ToWorker, self._handle)
         self._channel.closed.add_done_callback(lambda _: self._closed())
+        self._windows = Windows(self._open_window, lambda wanted: self._channel.notify(messages.Follow(wanted)))
 
     @property
     def preloading(self) -> bool:
-        return any(not preload.task.done() for preload in self._preloads.values())
+        return bool(self._errands and self._errands.preloading)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._windows.pinned_bytes
 
     def evicted(self, object_id: bytes) -> None:
         if not self._evicted:
@@ -46,35 +58,44 @@ class Session:
         self._channel.notify(messages.Evicted([], everything=True))
         self._channel.close()
 
+    @property
+    def _snapshot(self) -> Snapshot | None:
+        """The one that the totals are of."""
+        return self.names if isinstance(self.names, Snapshot) else self.dataset.series.current
+
     async def _handle(self, parcel: Parcel) -> Parcel | Message | None:
         message = parcel.message
-        if not self._attached:
+        if not self._errands:
             return await self._attach(message) if isinstance(message, messages.Attach) else await refuse(parcel)
         match message:
             case messages.Fetch():
                 return await self._fetch(message)
             case messages.Reading():
-                file = await self._file(message)
-                self.dataset.filler.read_ahead(self.snapshot, file, message.block)
+                file = await self._reading(message)
                 self.dataset.cache.find(file, message.block)  # counts as a use
-            case messages.Opened(ids):
+                self.dataset.streams.want(file, message.block)
+            case messages.Opened(ids, closed):
                 for object_id in ids:
                     self.dataset.cache.touch(object_id)
+                self._windows.heard(ids, closed)
             case messages.Lookup(path):
-                return messages.Found(await self.snapshot.lookup(path))
+                return messages.Found(await self.names.lookup(path))
             case messages.ListDir(path, after, skip):
-                return messages.Listing(await self.snapshot.list_dir(path, after, skip))
+                return messages.Listing(await self.names.list_dir(path, after, skip))
             case messages.Hello(protocol):
-                _check_protocol(protocol)
-                self.dataset.mounts.add(self)
-                self._watch = self._watch or asyncio.ensure_future(self._look_after())
-                return messages.Serving(self.snapshot.id)
+                return self._hello(protocol)
             case messages.AskStatus():
                 tiers = self.dataset.cache.tiers
                 size, used = sum(tier.size for tier in tiers), sum(tier.used for tier in tiers)
-                return messages.Status(self.dataset.status(self.snapshot), size, used, os.getpid())
-            case messages.Preload(path, token):
-                return messages.Preloading(self._preload(path, token).poll())
+                status = self.dataset.status(self._snapshot)
+                status.live, status.jobs = isinstance(self.names, LiveNames), []
+                return messages.Status(status, size, used, os.getpid())
+            case messages.Attribute(path, name):
+                try:
+                    answer = await self._attribute(self._errands, path, name)
+                except StokerError as error:
+                    answer = Answer(done=True, problem=str(error))
+                return messages.Value(msgspec.json.encode(answer) if answer else None)
             case _:
                 await refuse(parcel)
         return None
@@ -82,43 +103,79 @@ class Session:
     async def _attach(self, attach: messages.Attach) -> messages.Attached:
         _check_protocol(attach.protocol)
         dataset = self._find_dataset(attach.dataset)
-        self.dataset, self.snapshot, self._attached = dataset, await dataset.snapshot(attach.snapshot), True
-        return messages.Attached(self.snapshot.id, [shelf.directory for shelf in dataset.cache.shelves])
+        self.dataset, self.names, self.job = dataset, await dataset.names(attach.snapshot, attach.job), attach.job
+        self._errands = Errands(dataset, self.names)
+        return messages.Attached(self.names.id, [shelf.directory for shelf in dataset.cache.shelves])
 
-    async def _file(self, request: messages.Fetch | messages.Reading) -> File:
+    def _hello(self, protocol: int) -> messages.Serving:
+        _check_protocol(protocol)
+        self.dataset.mounts.add(self)
+        self.dataset.note_use()
+        self._watch = self._watch or asyncio.ensure_future(self._look_after())
+        return messages.Serving(self.names.id, self.names.valid_seconds if isinstance(self.names, LiveNames) else None)
+
+    async def _reading(self, request: messages.Fetch | messages.Reading) -> File:
         """Sizes and versions come from the catalog, never from the server."""
-        file = await self.snapshot.file(request.path)
+        file = await self.names.file(request.path, request.id)
         if not file or file.id != request.id:
             raise VersionGone(f"{request.path} is no longer the version that was opened")
         if request.block >= block_count(file.stored.size):
             raise BadInput(f"{request.path} has no block {request.block}")
+        self._windows.reading(file)
+        self.dataset.streams.reading(file, request.block)
         return file
 
     async def _fetch(self, request: messages.Fetch) -> Parcel | messages.Located:
-        file, filler = await self._file(request), self.dataset.filler
-        if request.in_memory:
-            return _in_memory(await filler.get_bytes(self.snapshot, file, request.block))
-        filler.read_ahead(self.snapshot, file, request.block)
-        self.dataset.note_miss(self.snapshot, file, block_length(file.stored.size, request.block))
-        found = await filler.get(self.snapshot, file, request.block, Urgency.DEMAND)
-        return _in_memory(found) if isinstance(found, bytes) else found
+        file, block, filler = await self._reading(request), request.block, self.dataset.filler
+        try:
+            if request.in_memory:
+                return Parcel(messages.InMemory(), [await self._copy_in_memory(file, block)])
+            self.dataset.note_miss(self._snapshot, file, block_length(file.stored.size, block))
+            found = await filler.get(file, block, Urgency.DEMAND)
+        except VersionGone:
+            self.dataset.live.doubt(request.path)  # the kernel looks the name up again, and repeats an open
+            raise
+        return Parcel(messages.InMemory(), [found]) if isinstance(found, Descriptor) else found
 
-    def _preload(self, path: str, token: str) -> RequestedPreload:
-        if (path, token) not in self._preloads:
-            if sum(not each.task.done() for each in self._preloads.values()) >= MAX_PRELOADS:
-                raise StokerError(f"this mount already has {MAX_PRELOADS} preloads running")
-            self._preloads[path, token] = RequestedPreload(self.dataset.filler, self.snapshot, path)
-        return self._preloads[path, token]
+    async def _copy_in_memory(self, file: File, block: int) -> Descriptor:
+        """For a server that cannot open the cache's file, or read it."""
+        if part := self.dataset.cache.open(file, block):
+            try:
+                return await in_memory(part)
+            except OSError:
+                pass
+        return await self.dataset.filler.past_the_cache(file, block)
+
+    async def _attribute(self, errands: Errands, path: str, name: bytes) -> Answer | None:
+        kind, _, arguments = name.removeprefix(attributes.PREFIX.encode()).partition(b".")
+        match f"{attributes.PREFIX}{kind.decode('latin-1')}.":
+            case attributes.ORDER:
+                self._windows.announce(path, arguments)
+            case attributes.ORDER_END:
+                self._windows.end(arguments)
+            case attributes.ORDER_STATE:
+                return self._windows.progress(arguments)
+            case _:
+                return await errands.answer(path, name.decode("latin-1"))
+        return None
+
+    def _open_window(self, directory: str) -> Window:
+        def fits() -> bool:
+            info = self._snapshot and self._snapshot.info
+            return bool(info and info.sealed and fits_here(self.dataset.filler, info.files, info.total_bytes))
+
+        return Window(self.dataset.filler, self.names, prefix_of(directory), fits)
 
     async def _look_after(self) -> None:
-        announced = False
+        assert self._errands
+        unannounced = self.names if isinstance(self.names, Snapshot) else None
         while True:
-            if not announced and self.snapshot.sealed.is_set():
-                self._channel.notify(messages.Sealed(self.snapshot.id))
-                announced = True
-            for key in [key for key, preload in self._preloads.items() if preload.abandoned]:
-                self._preloads.pop(key).task.cancel()
-            await asyncio.sleep(1 if announced else 0.1)
+            if unannounced and unannounced.sealed.is_set():
+                self._channel.notify(messages.Sealed(unannounced.id))
+                unannounced = None
+            self._errands.tidy()
+            self._windows.tidy()
+            await asyncio.sleep(0.1 if unannounced else 1)
 
     def _send_evicted(self) -> None:
         ids, self._evicted = self._evicted, []
@@ -126,19 +183,14 @@ class Session:
             self._channel.notify(messages.Evicted(ids[start : start + messages.MAX_IDS]))
 
     def _closed(self) -> None:
-        for task in (self._watch, *(preload.task for preload in self._preloads.values())):
-            if task:
-                task.cancel()
-        if self._attached:
+        if self._watch:
+            self._watch.cancel()
+        if self._errands:
+            self._errands.close()
+            self._windows.close()
             self.dataset.mounts.discard(self)
 
 
 def _check_protocol(theirs: int) -> None:
     if theirs != messages.PROTOCOL:
         raise StokerError(f"the worker speaks protocol {messages.PROTOCOL}, not {theirs}")
-
-
-def _in_memory(data: bytes) -> Parcel:
-    file = Descriptor(os.memfd_create("stoker-block"))
-    write_all(file.fd, data, 0)
-    return Parcel(messages.InMemory(), [file])

@@ -1,16 +1,20 @@
-"""The worker: keeps its Datasets in step with its configuration, and serves them."""
+"""The worker: keeps its Datasets in step with its configuration, and serves them to mounts and to peers."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
 
 from stoker.api.errors import NotFound
-from stoker.cache_worker.catalog_file import CatalogFile
 from stoker.cache_worker.dataset import Dataset
-from stoker.cache_worker.gate import Gate
+from stoker.cache_worker.filling.lanes import Lanes
+from stoker.cache_worker.peer_requests import answer_peer
+from stoker.cache_worker.peers.roster import Roster
+from stoker.cache_worker.peers.server import PeerServer, listen
 from stoker.cache_worker.session import Session
-from stoker.cache_worker.tier import Tier
+from stoker.cache_worker.snapshots.catalog_file import CatalogFile
+from stoker.cache_worker.tiers.tier import Tier
 from stoker.protocol.config import WorkerConfig
 from stoker.protocol.process import until_first
 from stoker.protocol.sockets import Listener
@@ -22,9 +26,13 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
-        self._tiers = [Tier(tier) for tier in config.runtime.tiers]
-        self._gate = Gate()
+        self._tiers = sorted(map(Tier, config.runtime.tiers), key=lambda tier: not tier.is_memory)
         self._datasets: dict[str, Dataset] = {}
+        self._roster = Roster(born=self._tiers[-1].born)
+        self._peer_socket = listen(config.listen) if config.listen else None
+        handler = functools.partial(answer_peer, self._datasets)
+        self._peer_server = PeerServer(handler)
+        self._lanes = Lanes(self._roster, handler, self._peer_socket)
 
     async def run(self, socket_path: Path, updates: AsyncIterator[WorkerConfig]) -> None:
         loading = asyncio.gather(*(tier.load() for tier in self._tiers))
@@ -32,11 +40,15 @@ class Worker:
             await loading  # servers open cache files by themselves, so none may be served before the doubtful are gone
         await self._apply(self.config)
         listener = Listener(socket_path, 0o600, lambda sock: Session(sock, self.dataset))
+        work = [self._follow(updates), self._tidy(loading), *(tier.maintain() for tier in self._tiers)]
+        if self._peer_socket:
+            work.append(self._peer_server.serve(self._peer_socket.dup()))
         try:
-            await until_first(self._follow(updates), self._tidy(loading), *(tier.maintain() for tier in self._tiers))
+            await until_first(*work)
         finally:
             listener.close()
-            await asyncio.gather(*(dataset.close() for dataset in self._datasets.values()))
+            self._roster.close()
+            await asyncio.gather(self._lanes.close(), *(dataset.close() for dataset in self._datasets.values()))
 
     def dataset(self, name: str) -> Dataset:
         for dataset in self._datasets.values():
@@ -45,10 +57,14 @@ class Worker:
         raise NotFound(f"this node's worker has no Dataset {name}")
 
     def status(self) -> WorkerStatus:
+        roster = self._roster
         return WorkerStatus(
             cache_size=sum(tier.size for tier in self._tiers),
             cache_used=sum(tier.used for tier in self._tiers),
-            datasets=[dataset.status(dataset.current) for dataset in self._datasets.values()],
+            datasets=[dataset.status(dataset.series.current) for dataset in self._datasets.values()],
+            client=not roster.me.weight,
+            members=len(roster.others) + 1,
+            unreachable=[member.name for member in roster.others if not roster.answers(member)],
         )
 
     async def _follow(self, updates: AsyncIterator[WorkerConfig]) -> None:
@@ -64,28 +80,43 @@ class Worker:
                 dataset.tidy()
 
     async def _apply(self, config: WorkerConfig) -> None:
-        self.config = config
         sizes = {Path(tier.path): tier.size for tier in config.runtime.tiers}
-        if list(sizes) != [tier.root.parent for tier in self._tiers]:
-            log.warning("the cache directories have changed, which takes effect when the worker restarts")
+        if sizes.keys() != {tier.root.parent for tier in self._tiers} or config.listen != self.config.listen:
+            log.warning(
+                "the cache directories or the address have changed, which takes effect when the worker restarts"
+            )
         for tier in self._tiers:
             tier.size = sizes.get(tier.root.parent, tier.size)
+        self.config = config
+        self._peer_server.name, self._peer_server.secret = config.name, config.runtime.secret
+        self._roster.configure(config)
+        self._lanes.configure(config)
         wanted = {dataset.uid: dataset for dataset in config.datasets}
         for uid, dataset_config in wanted.items():
             if uid in self._datasets:
-                self._datasets[uid].reconfigure(dataset_config)
+                self._datasets[uid].configure(dataset_config)
             else:
-                self._datasets[uid] = Dataset(dataset_config, self._tiers, self._gate)
+                self._datasets[uid] = Dataset(dataset_config, self._tiers, self._roster, self._lanes)
         gone = [self._datasets.pop(uid) for uid in self._datasets.keys() - wanted.keys()]
         for dataset in gone:
             for mount in list(dataset.mounts):
                 mount.dismiss()
             await dataset.close()
         for tier in self._tiers:
-            for uid in tier.shelves.keys() - wanted.keys():
-                if config.runtime.keep_unlisted:
-                    for catalog in CatalogFile.stored(tier, tier.shelves[uid]):
-                        catalog.close()
-                        catalog.remove()
-                else:
+            unlisted = tier.shelves.keys() - wanted.keys()
+            if config.runtime.keep_unlisted:
+                _trim_catalogs(tier, unlisted)
+            else:
+                for uid in unlisted:
                     await tier.remove_shelf(uid)
+
+
+def _trim_catalogs(tier: Tier, unlisted: set[str]) -> None:
+    """Catalogs cannot be evicted, so those of datasets that may never come back get a fixed part of the tier."""
+    room = tier.size // 8
+    catalogs = [catalog for uid in unlisted for catalog in CatalogFile.stored(tier, tier.shelves[uid])]
+    for catalog in sorted(catalogs, key=lambda each: -each.tree.summary.started_ns):
+        catalog.close()
+        room -= catalog.size
+        if room < 0:
+            catalog.remove()

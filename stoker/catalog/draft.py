@@ -38,11 +38,6 @@ class _Directory(NamedTuple):
     listed: bool
 
 
-class Added(NamedTuple):
-    id: bytes
-    size: int
-
-
 def _connect(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path)
     # The journal covers a killed process. After a power cut no mount is left to need the draft.
@@ -65,8 +60,8 @@ class Draft(Tree):
 
     def add(
         self, objects: Iterable[StoredObject], prefixes: Iterable[str] = (), left_out: Iterable[LeftOut] = ()
-    ) -> list[Added]:
-        """Take in a listing page, and return the files that are new."""
+    ) -> None:
+        """Take in a listing page."""
         by_directory: dict[str, dict[str, StoredObject]] = defaultdict(dict)
         for stored in objects:
             prefix, name = split(stored.key)
@@ -76,7 +71,8 @@ class Draft(Tree):
                 self._directory(prefix)
             for item in left_out:
                 self._leave_out(item.key, item.reason)
-            return [added for prefix, named in by_directory.items() for added in self._add_files(prefix, named)]
+            for prefix, named in by_directory.items():
+                self._add_files(prefix, named)
 
     def has_directory(self, prefix: str) -> bool:
         return self._existing(prefix) is not None
@@ -124,7 +120,7 @@ class Draft(Tree):
             self.summary = before
             raise
 
-    def _add_files(self, prefix: str, named: dict[str, StoredObject]) -> list[Added]:
+    def _add_files(self, prefix: str, named: dict[str, StoredObject]) -> None:
         if (marker := named.pop("", None)) and marker.size:
             self._leave_out(marker.key, "it ends in a slash but is not empty")
         directory = self._directory(prefix)
@@ -133,7 +129,7 @@ class Draft(Tree):
             if reason := bad_prefix or objection(prefix, name):
                 self._leave_out(named.pop(name).key, reason)
         if directory is None or directory.listed:
-            return []
+            return
         for name, size in self._db.execute(
             "SELECT name, size FROM entries WHERE dir = ? AND name IN (SELECT value FROM json_each(?))",
             (directory.id, msgspec.json.encode(list(named)).decode()),
@@ -141,16 +137,19 @@ class Draft(Tree):
             known = named.pop(name)
             if size == DIRECTORY:
                 self._leave_out(known.key, _HIDDEN)
-        source = self.summary.source
         rows = [
-            (directory.id, name, stored.size, stored.mtime_ns, object_id(source, stored), stored.version)
+            (directory.id, name, stored.size, stored.mtime_ns, object_id(stored), stored.version)
             for name, stored in named.items()
         ]
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
         self.summary.files += len(rows)
         self.summary.empty_files += sum(not row[2] for row in rows)
         self.summary.total_bytes += sum(row[2] for row in rows)
-        return [Added(row[4], row[2]) for row in rows]
+        for row in rows:
+            self._toggle(row[4])
+
+    def _toggle(self, entry_id: bytes) -> None:
+        self.summary.digest ^= int.from_bytes(entry_id[:8])
 
     def _existing(self, prefix: str) -> _Directory | None:
         row = self._db.execute("SELECT id, listed FROM dirs WHERE prefix = ?", (prefix,)).fetchone()
@@ -169,16 +168,19 @@ class Draft(Tree):
                 "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, NULL, 0)",
                 (directory.id, name, DIRECTORY, self.summary.started_ns, directory_id(prefix + name)),
             )
+            self._toggle(directory_id(prefix + name))
             made = self._db.execute("INSERT INTO dirs (prefix) VALUES (?)", (f"{prefix}{name}/",))
             directory = _Directory(made.lastrowid or 0, False)
         return directory
 
     def _vacate(self, parent: _Directory, prefix: str, name: str) -> bool:
         """Whether a directory may take this name. A file that has it is hidden, unless a reader has seen it."""
-        row = self._db.execute("SELECT size, settled FROM entries WHERE dir = ? AND name = ?", (parent.id, name))
-        for size, settled in row.fetchall():
+        for size, settled, entry_id in self._db.execute(
+            "SELECT size, settled, object FROM entries WHERE dir = ? AND name = ?", (parent.id, name)
+        ).fetchall():
             if settled:
                 return False
+            self._toggle(entry_id)
             self._leave_out(prefix + name, _HIDDEN)
             self.summary.files -= 1
             self.summary.empty_files -= not size

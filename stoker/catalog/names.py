@@ -38,9 +38,10 @@ def is_path(path: str) -> bool:
     return len(path.encode()) <= MAX_PATH and not any(objection("", name) for name in path.split("/"))
 
 
-def object_id(source: str, stored: StoredObject) -> bytes:
+def object_id(stored: StoredObject) -> bytes:
+    """A version also says which source it is from, so a file keeps its id when other sources come and go."""
     # A key has no NUL and a size only digits, so no two objects give the same text.
-    return blake2b(f"{source}\0{stored.key}\0{stored.size}\0{stored.version}".encode(), digest_size=16).digest()
+    return blake2b(f"{stored.key}\0{stored.size}\0{stored.version}".encode(), digest_size=16).digest()
 
 
 def directory_id(path: str) -> bytes:

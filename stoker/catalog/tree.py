@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 
 from stoker.api.errors import StokerError
-from stoker.api.objects import DIRECTORY, Entry, LeftOut, StoredObject
+from stoker.api.objects import DIRECTORY, Entry, File, LeftOut, StoredObject
 from stoker.catalog.names import prefix_of, split
 
 FORMAT = 1
@@ -25,13 +25,8 @@ class Summary(msgspec.Struct, kw_only=True):
     empty_files: int = 0
     total_bytes: int = 0
     left_out: int = 0
-
-
-class File(msgspec.Struct, frozen=True, gc=False):
-    """All that it takes to fetch a file. The key of `stored` is its path in the tree."""
-
-    id: bytes
-    stored: StoredObject
+    digest: int = 0
+    """Equal for equal trees, in whatever order they were listed."""
 
 
 class Tree:

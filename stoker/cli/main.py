@@ -10,9 +10,10 @@ from stoker.api.errors import StokerError
 from stoker.cli.mount import mount
 from stoker.cli.preload import preload
 from stoker.cli.status import status
+from stoker.cli.worker import worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (mount, preload, status):
+for command in (mount, preload, status, worker):
     app.command()(command)
 
 

@@ -11,12 +11,13 @@ from typing import Annotated
 import typer
 
 from stoker.api.errors import BadInput
-from stoker.api.quantities import format_size, parse_size
+from stoker.api.quantities import format_size, parse_duration, parse_size
 from stoker.api.source_config import SourceConfig
 from stoker.fuse_sidecar import mounting
-from stoker.fuse_sidecar.local_mount import LocalMount
+from stoker.fuse_sidecar.local_mount import LocalMount, MountOptions
 from stoker.protocol import process
-from stoker.protocol.config import MIN_TIER_SIZE, DatasetConfig, RuntimeConfig, TierConfig, WorkerConfig
+from stoker.protocol.config import MIN_REFRESH, MIN_TIER_SIZE, DatasetConfig, RuntimeConfig, TierConfig, WorkerConfig
+from stoker.protocol.worker_messages import LIVE, Attach
 
 
 class Engine(enum.StrEnum):
@@ -30,41 +31,82 @@ def mount(
     cache_dir: Annotated[
         Path | None, typer.Option(help="Where the cache is kept. [default: a folder per source in ~/.cache/stoker]")
     ] = None,
-    cache_size: Annotated[str, typer.Option(help="The most disk space to use, such as 10Gi or 500GB.")] = "10Gi",
+    cache_size: Annotated[
+        str | None, typer.Option(help="The most disk space to use, such as 10Gi or 500GB. [default: 10Gi]")
+    ] = None,
     engine: Annotated[Engine, typer.Option(help="pyfuse3 is the slower reference.")] = Engine.direct,
     allow_other: Annotated[
         bool | None, typer.Option("--allow-other/--no-allow-other", help="Let other users read. [default: as root]")
     ] = None,
     passthrough: Annotated[bool, typer.Option(help="Let the kernel read cache files by itself.")] = True,
     preload: Annotated[bool, typer.Option(help="Fill the cache in the background once cold reads begin.")] = True,
+    snapshot: Annotated[str | None, typer.Option(help="Show this earlier snapshot; see `stoker snapshots`.")] = None,
+    live: Annotated[bool, typer.Option("--live", help="Show changes in the source as they happen.")] = False,
+    refresh: Annotated[str | None, typer.Option(help="How stale a --live mount may be. [default: 10s]")] = None,
+    worker: Annotated[
+        Path | None, typer.Option(help="The socket of a `stoker worker`. SOURCE is then one of its datasets.")
+    ] = None,
 ) -> None:
     """Show SOURCE as a read-only folder, until interrupted."""
-    size = parse_size(cache_size)
-    if size < MIN_TIER_SIZE:
-        raise BadInput(f"--cache-size {cache_size} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
+    shown = _shown_snapshot(snapshot, live)
     if engine is Engine.pyfuse3 and not importlib.util.find_spec("pyfuse3"):
         raise BadInput("--engine pyfuse3 needs an extra: install stoker[pyfuse3]")
     mounting.check_device()
+    target = _resolved(mountpoint)
+    options = MountOptions(engine.value, os.geteuid() == 0 if allow_other is None else allow_other, passthrough)
+    if worker:
+        if cache_dir or cache_size or refresh or not preload:
+            raise BadInput("with --worker, the cache, refresh and preloading are set in the worker's file")
+        local = LocalMount(_resolved(worker), Attach(dataset=source.strip(), snapshot=shown), target, options)
+    else:
+        config = _own_worker(source, target, cache_dir, cache_size or "10Gi", shown, _staleness(refresh, live), preload)
+        local = LocalMount(config, Attach(dataset=config.datasets[0].name, snapshot=shown), target, options)
+    process.run("keeper", local.run())
+
+
+def _shown_snapshot(snapshot: str | None, live: bool) -> str:
+    if snapshot is None:
+        return LIVE if live else ""
+    if live:
+        raise BadInput("--snapshot shows the past and --live the present: give one of them")
+    if not snapshot.strip():
+        raise BadInput("--snapshot is empty: give an id from `stoker snapshots`")
+    return snapshot.strip()
+
+
+def _staleness(refresh: str | None, live: bool) -> float:
+    if refresh is None:
+        return 0
+    if not live:
+        raise BadInput("--refresh needs --live, as a snapshot never changes under a mount")
+    if parse_duration(refresh) < MIN_REFRESH:
+        raise BadInput(f"--refresh {refresh} is too short: the least is {MIN_REFRESH:g}s")
+    return parse_duration(refresh)
+
+
+def _own_worker(
+    source: str, target: Path, cache_dir: Path | None, cache_size: str, snapshot: str, refresh: float, preload: bool
+) -> WorkerConfig:
+    size = parse_size(cache_size)
+    if size < MIN_TIER_SIZE:
+        raise BadInput(f"--cache-size {cache_size} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
     source, folder = _normalised(source)
     uid = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", uid)
-    cache = _resolved(cache_dir or cache_home)
-    target = _resolved(mountpoint)
+    cache = _resolved(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", uid))
     _check_apart(target, cache, folder)
-    config = WorkerConfig(
-        runtime=RuntimeConfig(tiers=(TierConfig(path=str(cache), size=size),), keep_unlisted=True),
-        datasets=(
-            DatasetConfig(
-                name=_shown(source),
-                uid=uid,
-                sources=(SourceConfig(uri=source, trusted=True),),
-                generation=secrets.token_hex(8),
-                preload="OnFirstRead" if preload else "Never",
-            ),
-        ),
+    earlier = snapshot not in ("", LIVE)
+    dataset = DatasetConfig(
+        name=_shown(source),
+        uid=uid,
+        sources=(SourceConfig(uri=source, trusted=True),),
+        generation=None if earlier else secrets.token_hex(8),
+        consistency="Live" if snapshot == LIVE else "Snapshot",
+        refresh=refresh,
+        pinned_snapshots=(snapshot,) if earlier else (),
+        preload="OnFirstRead" if preload else "Never",
     )
-    others = os.geteuid() == 0 if allow_other is None else allow_other
-    process.run("keeper", LocalMount(config, target, engine.value, others, passthrough).run())
+    runtime = RuntimeConfig(tiers=(TierConfig(path=str(cache), size=size),), keep_unlisted=True)
+    return WorkerConfig(runtime=runtime, datasets=(dataset,))
 
 
 def _resolved(path: Path) -> Path:

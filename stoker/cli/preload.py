@@ -10,7 +10,8 @@ import typer
 from stoker.api.errors import StokerError
 from stoker.api.quantities import format_size
 from stoker.cli.through_mount import ask
-from stoker.protocol.status import PRELOAD_ATTRIBUTE, PreloadProgress
+from stoker.protocol import attributes
+from stoker.protocol.status import PreloadProgress
 
 _POLL_SECONDS = 0.1
 
@@ -19,7 +20,7 @@ def preload(path: Annotated[Path, typer.Argument(readable=False, help="A mount, 
     """Load everything below PATH into the cache. Interrupting the command stops the download."""
     from rich import console, progress  # slow to import, and `stoker mount` must start fast
 
-    attribute = PRELOAD_ATTRIBUTE + secrets.token_hex(8)
+    attribute = attributes.PRELOAD + secrets.token_hex(8)
     state = ask(path, attribute, PreloadProgress)
     columns = (progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
     with progress.Progress(

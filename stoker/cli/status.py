@@ -8,7 +8,8 @@ import typer
 
 from stoker.api.quantities import format_size
 from stoker.cli.through_mount import ask
-from stoker.protocol.status import STATUS_ATTRIBUTE, MountStatus
+from stoker.protocol import attributes
+from stoker.protocol.status import MountStatus
 
 
 def status(
@@ -16,7 +17,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
     """Show what a mount holds, how much of it is cached, and how reads are served."""
-    found = ask(mountpoint, STATUS_ATTRIBUTE, MountStatus)
+    found = ask(mountpoint, attributes.STATUS, MountStatus)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(found)).decode())
         return

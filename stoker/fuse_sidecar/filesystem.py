@@ -4,7 +4,6 @@ Its coroutines finish without suspending when the answer is at hand, and the dir
 speed. When one raises, `errno_for` says what the reader sees.
 """
 
-import asyncio
 import errno
 import logging
 import os
@@ -26,17 +25,18 @@ from stoker.fuse_sidecar.nodes import Nodes
 from stoker.fuse_sidecar.open_files import OpenFiles
 from stoker.fuse_sidecar.state_file import StateFile
 from stoker.fuse_sidecar.worker_link import WorkerLink
+from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.channel import Parcel, expect, refuse
-from stoker.protocol.status import PRELOAD_ATTRIBUTE, STATUS_ATTRIBUTE, MountStatus, Pids
+from stoker.protocol.status import MountStatus, Pids
 
 log = logging.getLogger(__name__)
 
 VALID_SECONDS = 365 * 24 * 3600
-"""A snapshot never changes, so the kernel may keep what it is told."""
+"""A node is one version of one path, and a snapshot never changes, so the kernel may keep what it is told."""
 IO_SIZE = 128 * 1024
 STATFS_BLOCK = 4096
-_REPORT_SECONDS = 1
+_ORDER, _ORDER_END = attributes.ORDER.encode(), attributes.ORDER_END.encode()
 _STATUS_PATIENCE_SECONDS = 10
 
 
@@ -67,9 +67,15 @@ class FileSystem:
         self.nodes = Nodes(state, time.time_ns())
         self.files = OpenFiles(self.nodes, Handles(state), keeper, self._worker, cache)
         self.uid, self.gid = os.geteuid(), os.getegid()
+        self.name_seconds: float = VALID_SECONDS
+        """How long the kernel may believe that a name means a node, or nothing."""
 
     async def run(self) -> None:
-        await asyncio.gather(self._worker.stay_connected(self._hear, self._connected), self._report_hits())
+        await self._worker.stay_connected(self._hear, self._connected)
+
+    @property
+    def listings_may_be_kept(self) -> bool:
+        return self._metadata.is_frozen
 
     async def lookup(self, parent: int, name: bytes) -> tuple[int, Entry] | None:
         """The node, which the kernel must now be told of, and its entry; None if there is no such name."""
@@ -83,11 +89,11 @@ class FileSystem:
         entry = await self._metadata.lookup(path)
         return (self.nodes.remember(prefix, entry), entry) if entry else None
 
-    async def list_dir(self, node_id: int, offset: int) -> Iterator[tuple[int, Entry]]:
+    async def list_dir(self, node_id: int, handle: int, offset: int) -> Iterator[tuple[int, Entry]]:
         """Some entries from `offset` on, each with its node. Give an entry that is not passed on back to `forget`."""
         node = self.nodes[node_id]
         prefix = prefix_of(node.path)
-        entries = await self._metadata.entries(node.path, max(offset - 2, 0))
+        entries = await self._metadata.entries(node.path, handle, max(offset - 2, 0))
         dots = [Entry(name, DIRECTORY, node.mtime_ns, node.id) for name in (".", "..")[offset:]]
         # The kernel makes no nodes of the dots.
         return chain(((0, dot) for dot in dots), ((self.nodes.remember(prefix, entry), entry) for entry in entries))
@@ -98,11 +104,16 @@ class FileSystem:
         return (-(-summary.total_bytes // STATFS_BLOCK), summary.files) if summary else (0, 0)
 
     async def attribute(self, node_id: int, name: bytes) -> bytes:
-        if name == STATUS_ATTRIBUTE.encode():
+        if name == attributes.STATUS.encode():
             return msgspec.json.encode(await self._status())
-        if name.startswith(PRELOAD_ATTRIBUTE.encode()):
-            reply = await self._worker.call(messages.Preload(self.nodes[node_id].path, name.decode("latin-1")))
-            return msgspec.json.encode(expect(reply, messages.Preloading).progress)
+        if name.startswith(attributes.PREFIX.encode()):
+            request = messages.Attribute(self.nodes[node_id].path, name)
+            if name.startswith((_ORDER, _ORDER_END)):  # training must never wait for a hint
+                if name != _ORDER:
+                    self._worker.notify(request)
+                return self._worker.connection
+            if value := expect(await self._worker.call(request), messages.Value).json:
+                return value
         raise Refusal(errno.ENODATA)
 
     async def _status(self) -> MountStatus:
@@ -121,7 +132,9 @@ class FileSystem:
 
     def _connected(self, serving: messages.Serving) -> None:
         self._cache.rescan()
-        self._metadata.open_sealed(serving.snapshot)
+        self._metadata.connected(serving)
+        self.name_seconds = VALID_SECONDS if serving.valid_seconds is None else serving.valid_seconds
+        self.files.followed, self.files.live = False, serving.valid_seconds is not None
         self.files.let_go(self.nodes)  # any of them may have been evicted while nobody could tell us
 
     async def _hear(self, parcel: Parcel) -> None:
@@ -130,10 +143,7 @@ class FileSystem:
                 self.files.let_go(self.nodes if everything else filter(None, map(self.nodes.find, ids)))
             case messages.Sealed(snapshot):
                 self._metadata.open_sealed(snapshot)
+            case messages.Follow(wanted):
+                self.files.followed = wanted
             case _:
                 await refuse(parcel)
-
-    async def _report_hits(self) -> None:
-        while True:
-            await asyncio.sleep(_REPORT_SECONDS)
-            self.files.report()

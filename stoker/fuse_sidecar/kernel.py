@@ -55,8 +55,8 @@ _ATTR = (
     "QQQqqqIIIIIIIIII"  # inode, size, blocks, 3 times, their nanoseconds, mode, links, uid, gid, rdev, blksize, flags
 )
 ATTR_OUT = Struct(f"<Q8x{_ATTR}")  # seconds valid
-ENTRY_OUT = Struct(f"<Q8xQQ8x{_ATTR}")  # node id, seconds the name and the attributes are valid
-NO_ENTRY_OUT = Struct(f"<16xQ{ENTRY_OUT.size - 24}x")  # seconds the absence is valid
+ENTRY_OUT = Struct(f"<Q8xQQI4x{_ATTR}")  # node id, seconds the name and the attributes are valid, the name's ns
+NO_ENTRY_OUT = Struct(f"<16xQ8xI{ENTRY_OUT.size - 36}x")  # seconds and nanoseconds the absence is valid
 DIRENT = Struct("<QQII")  # inode, offset of the next entry, name length, type
 OPEN_REPLY = Struct("<IiQQIi")  # OUT_HEADER, then handle, flags, backing id
 READ_IN = Struct("<QQI")  # handle, offset, size

@@ -1,10 +1,11 @@
-"""A mount on one machine: a keeper that also supervises its worker and its server."""
+"""A mount on one machine: a keeper that also supervises its server, and usually its worker."""
 
 import asyncio
 import errno
 import os
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -22,13 +23,20 @@ from stoker.protocol.worker_client import describe
 from stoker.protocol.worker_messages import Attach, Attached
 
 
+@dataclass(frozen=True)
+class MountOptions:
+    engine: str
+    allow_other: bool
+    passthrough: bool
+
+
 class LocalMount:
-    def __init__(self, config: WorkerConfig, target: Path, engine: str, allow_other: bool, passthrough: bool) -> None:
-        self._config = config
+    def __init__(self, worker: WorkerConfig | Path, attach: Attach, target: Path, options: MountOptions) -> None:
+        """`worker` is the configuration of one to run, or the socket of one that is running."""
+        self._worker_given = worker
+        self._attach = attach
         self._target = target
-        self._engine = engine
-        self._allow_other = allow_other
-        self._passthrough = passthrough
+        self._options = options
         self._served = False
 
     async def run(self) -> None:
@@ -36,11 +44,16 @@ class LocalMount:
         self._prepare_target()
         with tempfile.TemporaryDirectory(prefix="stoker-") as name:
             control = Path(name)
-            write_config(control / "config.json", self._config)
-            keeper = Keeper(control, control / "worker.sock", Attach(dataset=self._config.datasets[0].name))
+            given = self._worker_given
+            socket = given if isinstance(given, Path) else control / "worker.sock"
+            keeper = Keeper(control, socket, self._attach)
             keeper.listen()
+            work = [self._mount(keeper, control, socket), self._server(keeper, control)]
+            if not isinstance(given, Path):
+                write_config(control / "config.json", given)
+                work.append(self._worker(control))
             try:
-                await until_first(self._mount(keeper, control), self._server(keeper, control), self._worker(control))
+                await until_first(*work)
             finally:
                 keeper.close()
 
@@ -52,17 +65,18 @@ class LocalMount:
         def replaceable(status: int) -> bool:
             return status != UNMOUNTED and self._served and keeper.held is not None and keeper.held.connection.resend
 
-        arguments = ["serve", str(control), "--engine", self._engine]
+        arguments = ["serve", str(control), "--engine", self._options.engine]
         if (status := await keep_running("stoker.fuse_sidecar", arguments, replaceable)) != UNMOUNTED:
             _ended("server", status)
 
-    async def _mount(self, keeper: Keeper, control: Path) -> None:
-        attached = await _first_answer(control / "worker.sock", keeper.attach)
+    async def _mount(self, keeper: Keeper, control: Path, socket: Path) -> None:
+        attached = await (describe if socket is self._worker_given else _first_answer)(socket, keeper.attach)
         keeper.attach = msgspec.structs.replace(keeper.attach, snapshot=attached.snapshot)
         for index, directory in enumerate(attached.cache_dirs):
             cache_dir(control, index).parent.mkdir(exist_ok=True)
             cache_dir(control, index).symlink_to(directory)
-        await keeper.mount(self._target, self._allow_other, self._passthrough, answer_init=self._engine == "direct")
+        options = self._options
+        await keeper.mount(self._target, options.allow_other, options.passthrough, options.engine == "direct")
         ours = mounting.mount_at(self._target)
         try:
             await keeper.ready.wait()

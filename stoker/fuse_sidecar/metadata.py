@@ -23,8 +23,19 @@ class Metadata:
     def __init__(self, worker: WorkerLink, cache: CacheView) -> None:
         self._worker = worker
         self._cache = cache
-        self._pages: dict[tuple[str, int], list[Entry]] = {}
+        self._pages: dict[tuple[str, int, int], list[Entry]] = {}
         self.sealed: Tree | None = None
+        self.serving: messages.Serving | None = None
+
+    def connected(self, serving: messages.Serving) -> None:
+        if self.serving and self.serving.snapshot != serving.snapshot:  # the first was lost before it was sealed
+            self._pages.clear()
+        self.serving = serving
+        self.open_sealed(serving.snapshot)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.serving is not None and self.serving.valid_seconds is None
 
     def open_sealed(self, snapshot: str) -> None:
         for directory in self._cache.directories:
@@ -40,21 +51,23 @@ class Metadata:
             return self.sealed.lookup(path)
         return expect(await self._worker.call(messages.Lookup(path)), messages.Found).entry
 
-    async def entries(self, path: str, position: int) -> list[Entry]:
+    async def entries(self, path: str, handle: int, position: int) -> list[Entry]:
         """Some of a directory's entries from `position` on; none at its end.
 
-        A position counts entries in name order, so it means the same to the next server.
+        A position counts entries in name order, so it means the same to the next server. In a directory that can
+        change, each open handle has its own pages, and goes on from the last name it was given.
         """
         number, within = divmod(position, LISTING_PAGE)
-        page = self._pages.pop((path, number), None)
-        if page is None:
-            before = self._pages.get((path, number - 1))
+        handle = 0 if self.is_frozen else handle
+        page = self._pages.pop((path, handle, number), None)
+        if page is None or (handle and not position):
+            before = self._pages.get((path, handle, number - 1))
             after, skip = (before[-1].name, 0) if before else ("", number * LISTING_PAGE)
             if self.sealed:
                 page = self.sealed.list_dir(path, after, skip, LISTING_PAGE)
             else:
                 page = expect(await self._worker.call(messages.ListDir(path, after, skip)), messages.Listing).entries
-        self._pages[path, number] = page
+        self._pages[path, handle, number] = page
         if len(self._pages) > _KEPT_PAGES:
             del self._pages[next(iter(self._pages))]
         return page[within:]

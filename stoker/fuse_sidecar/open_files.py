@@ -4,6 +4,7 @@ A registration is kept after the last close, so that the next open is a table lo
 the node or the worker evicts the file, and never while a handle uses it.
 """
 
+import asyncio
 import os
 from collections.abc import Iterable
 
@@ -17,6 +18,9 @@ from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import BLOCK_SIZE, object_name
 from stoker.protocol.descriptor import Descriptor
 
+_REPORT_SECONDS = {False: 1, True: 0.02}
+"""By whether a window follows the readers."""
+
 
 class OpenFiles:
     def __init__(
@@ -28,7 +32,9 @@ class OpenFiles:
         self._worker = worker
         self._cache = cache
         self._readers: dict[int, Reader] = {}
-        self._unreported: list[bytes] = []
+        self._opened: list[bytes] = []
+        self._closed: list[bytes] = []
+        self.followed = self.live = False
         self.hits = self.misses = self.passthrough_opens = 0
 
     async def open(self, node_id: int, handle: int) -> int:
@@ -53,6 +59,8 @@ class OpenFiles:
     def release(self, handle: int) -> None:
         if closed := self._handles.remove(handle):
             node_id, backing_id = closed
+            if self.followed:
+                self._tell(self._closed, node_id)
             if not backing_id:
                 self._readers.pop(node_id, None)
             elif backing_id != self._nodes.backing(node_id):
@@ -75,16 +83,21 @@ class OpenFiles:
                     unused.append(backing_id)
         self._keeper.release(*unused)
 
-    def report(self) -> None:
-        if self._unreported:
-            self._worker.notify(messages.Opened(self._unreported))
-            self._unreported = []
-
     def _hit(self, node_id: int) -> None:
         self.hits += 1
-        self._unreported.append(self._nodes.object_id(node_id))
-        if len(self._unreported) == messages.MAX_IDS:
-            self.report()
+        self._tell(self._opened, node_id)
+
+    def _tell(self, ids: list[bytes], node_id: int) -> None:
+        if not ids:
+            asyncio.get_running_loop().call_later(_REPORT_SECONDS[self.followed], self._report)
+        ids.append(self._nodes.object_id(node_id))
+        if len(ids) == messages.MAX_IDS:
+            self._report()
+
+    def _report(self) -> None:
+        if self._opened or self._closed:
+            self._worker.notify(messages.Opened(self._opened, self._closed))
+            self._opened, self._closed = [], []
 
     async def _prepare(self, node_id: int) -> Reader:
         """Find the cache file and register it. A small object is fetched first, so that it too gets passthrough."""
@@ -94,7 +107,7 @@ class OpenFiles:
             self._hit(node_id)
         else:
             self.misses += 1
-            if node.size <= BLOCK_SIZE:
+            if node.size <= BLOCK_SIZE or self.live:  # a stale name must fail the open, which the kernel then repeats
                 await reader.piece(0)
         if reader.whole and not self._nodes.backing(node_id):
             await self._register(node_id, reader.whole)

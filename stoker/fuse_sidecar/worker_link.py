@@ -24,6 +24,8 @@ class WorkerLink:
         self._channel: Channel | None = None
         self._connected: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._problem = "no worker has answered yet"
+        self.connection = b""
+        """Differs for each connection, even of another server."""
 
     async def stay_connected(self, handler: Handler, on_connect: Callable[[messages.Serving], None]) -> None:
         while True:
@@ -37,10 +39,11 @@ class WorkerLink:
                 await asyncio.sleep(RETRY_SECONDS if isinstance(error, Unavailable) else 1)
                 continue
             on_connect(serving)
-            self._channel = channel
+            self._channel, self.connection = channel, os.urandom(8)
             self._connected.set_result(None)
             self._connected = asyncio.get_running_loop().create_future()
             await asyncio.shield(channel.closed)
+            self.connection = b""
             self._problem = "it closed the connection"
             log.info("lost the worker; hits go on, misses wait")
 

@@ -69,6 +69,22 @@ async def refuse(parcel: Parcel) -> NoReturn:
     raise StokerError(f"{type(parcel.message).__name__} is not accepted here")
 
 
+async def answer(handler: Handler, parcel: Parcel) -> Parcel:
+    """Whatever goes wrong in a handler becomes its answer."""
+    try:
+        reply = await handler(parcel) or Done()
+    except StokerError as error:
+        reply = Failed(error.reason, str(error)[:2000].encode(errors="replace").decode())  # may quote a file name
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        reply = Failed(Unavailable.__name__, "the work that the call waited for was cancelled")
+    except Exception as error:
+        log.exception("handling %s failed", type(parcel.message).__name__)
+        reply = Failed(StokerError.__name__, f"internal error: {type(error).__name__}")
+    return reply if isinstance(reply, Parcel) else Parcel(reply)
+
+
 class Channel:
     def __init__(self, sock: socket.socket, incoming: Any, handler: Handler = refuse) -> None:
         """`incoming` is the union of the message types that the other end may send."""
@@ -99,8 +115,8 @@ class Channel:
             raise from_reason(parcel.message.reason, parcel.message.message)
         return parcel
 
-    def notify(self, message: Message) -> None:
-        self._send(0, Parcel(message))
+    def notify(self, message: Message, *descriptors: Descriptor) -> None:
+        self._send(0, Parcel(message, descriptors))
 
     def close(self) -> None:
         if not self.closed.done():
@@ -151,19 +167,9 @@ class Channel:
         self._in_hand.remove(task)
 
     async def _handle(self, number: int, parcel: Parcel) -> None:
-        try:
-            reply = await self._handler(parcel) or Done()
-        except StokerError as error:
-            reply = Failed(error.reason, str(error)[:2000].encode(errors="replace").decode())  # may quote a file name
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            reply = Failed(Unavailable.__name__, "the work that the call waited for was cancelled")
-        except Exception as error:
-            log.exception("handling %s failed", type(parcel.message).__name__)
-            reply = Failed(StokerError.__name__, f"internal error: {type(error).__name__}")
+        reply = await answer(self._handler, parcel)
         if number:
-            self._send(-number, reply if isinstance(reply, Parcel) else Parcel(reply))
+            self._send(-number, reply)
 
     def _send(self, number: int, parcel: Parcel) -> None:
         if self.closed.done():

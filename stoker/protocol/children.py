@@ -18,11 +18,12 @@ _SHORT_LIFE_SECONDS = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-async def run_child(module: str, arguments: Sequence[str]) -> int:
+async def run_child(module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> int:
     """Run a module to its end and return its exit status. It stops when this is cancelled, or this process dies."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.DEVNULL,
+        pass_fds=pass_fds,
         start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )

@@ -1,7 +1,8 @@
 """A worker's configuration: one value, replaced whole when anything changes.
 
-In a cluster it arrives in parts, as Secrets in Stoker's namespace that carry `RUNTIME_LABEL`: one with a
-`RuntimeConfig` under `RUNTIME_KEY`, and one for each Dataset with a `DatasetConfig` under `DATASET_KEY`, as JSON.
+In a cluster it arrives in parts. Secrets in Stoker's namespace carry `RUNTIME_LABEL`: one with a `RuntimeConfig` under
+`RUNTIME_KEY`, and one for each Dataset with a `DatasetConfig` under `DATASET_KEY`, as JSON. The members are the pods
+with that label; those that also have `CLIENT_LABEL` own no data.
 """
 
 import os
@@ -16,28 +17,45 @@ from stoker.api.quantities import MIB
 from stoker.api.source_config import SourceConfig
 
 RUNTIME_LABEL = "stoker.dev/runtime"
+CLIENT_LABEL = "stoker.dev/client"
 RUNTIME_KEY = "runtime.json"
 DATASET_KEY = "dataset.json"
 HTTP_PORT = 9400
+PEER_PORT = 9401
 MIN_TIER_SIZE = MIB
+MAX_TIERS = MAX_SOURCES = 16
+MAX_PROCESSES = 64
+MAX_REPLICAS = 8
+LIVE_REFRESH = 10.0
+MIN_REFRESH = 1.0
 
 FileName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=128)]
 
 
-class _Config(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
+class _Part(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class _Config(_Part, frozen=True, kw_only=True):
     format: Literal[1] = 1
 
 
-class TierConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TierConfig(_Part, frozen=True, kw_only=True):
     path: str
-    """The same in the worker's container as on its node, so that the keeper can bind it."""
+    """The same in the worker's container as on its node, so that the keeper can bind it. For memory, on tmpfs."""
     size: Annotated[int, Meta(ge=MIN_TIER_SIZE)]
+    medium: Literal["Disk", "Memory"] = "Disk"
 
 
 class RuntimeConfig(_Config, frozen=True, kw_only=True):
-    tiers: Annotated[tuple[TierConfig, ...], Meta(min_length=1, max_length=1)]
+    tiers: Annotated[tuple[TierConfig, ...], Meta(min_length=1, max_length=MAX_TIERS)]
+    scratch: TierConfig | None = None
+    """What a worker that is started as a client has instead of `tiers`."""
+    processes: Annotated[int, Meta(ge=1, le=MAX_PROCESSES)] = 1
     token: str = ""
     """The bearer token of the HTTP API. Without one, the API answers only health checks."""
+    secret: str = ""
+    """What peers prove to each other that they know. It never crosses the network."""
     keep_unlisted: bool = False
     """Whether the caches of Datasets that are not configured stay until their space is needed, or go at once."""
 
@@ -45,20 +63,68 @@ class RuntimeConfig(_Config, frozen=True, kw_only=True):
         return f"RuntimeConfig(tiers={self.tiers})"
 
 
+class Member(_Part, frozen=True, kw_only=True):
+    name: str
+    """Decides its share, so it must outlast the process: in a cluster, the node's name."""
+    address: str = ""
+    """HOST:PORT. Empty while it is expected back."""
+    weight: Annotated[float, Meta(ge=0)] = 1
+    """Its share in proportion to the others'. A client has 0."""
+
+
+class CacheConfig(_Part, frozen=True, kw_only=True):
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
+    quota: Annotated[int, Meta(ge=0)] = 0
+    """Bytes over all owners, each of which enforces its share; 0 for none."""
+    priority: int = 0
+    eviction: Literal["Epoch", "LRU"] = "Epoch"
+    ttl: Annotated[float, Meta(ge=0)] = 0
+    """Seconds after the last use on any node at which the cache is emptied; 0 for never."""
+
+
+class JobConfig(_Part, frozen=True, kw_only=True):
+    """One run of a PreloadJob. A worker starts it again whenever this value or the membership changes."""
+
+    uid: str
+    run: str = ""
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    metadata_only: bool = False
+    placement: Literal["Spread", "EveryNode"] = "Spread"
+    bandwidth: Annotated[int, Meta(ge=0)] = 0
+    """Bytes of the dataset per second over all workers; 0 for no limit."""
+    listed_after_ns: int = 0
+    """The source is listed again first, unless its last listing began after this time."""
+    active: bool = True
+    """A job that is not active loads nothing. With `EveryNode`, its files still do not count as spare."""
+
+
 class DatasetConfig(_Config, frozen=True, kw_only=True):
     name: str
     """What mounts ask for: `NAMESPACE/NAME` in a cluster."""
     uid: FileName
     """Names the cache directory, so that a Dataset made again under an old name inherits nothing."""
-    sources: Annotated[tuple[SourceConfig, ...], Meta(min_length=1, max_length=1)]
-    generation: str = ""
-    """A new value asks for a new snapshot. So does a change of source, but not of credentials."""
+    sources: Annotated[tuple[SourceConfig, ...], Meta(min_length=1, max_length=MAX_SOURCES)]
+    generation: str | None = ""
+    """A new value asks for a new snapshot. So does a change of source, but not of credentials. None takes any."""
+    consistency: Literal["Snapshot", "Live"] = "Snapshot"
+    refresh: Annotated[float, Meta(ge=0)] = 0
+    """Seconds between snapshots, 0 for never; or how stale a Live mount may be, 0 for `LIVE_REFRESH`."""
+    pinned_snapshots: tuple[str, ...] = ()
     preload: Literal["OnFirstRead", "Never"] = "OnFirstRead"
+    cache: CacheConfig = CacheConfig()
+    jobs: tuple[JobConfig, ...] = ()
 
 
 class WorkerConfig(_Config, frozen=True, kw_only=True):
     runtime: RuntimeConfig
     datasets: tuple[DatasetConfig, ...] = ()
+    name: str = ""
+    """Which of the members this worker is."""
+    members: tuple[Member, ...] = ()
+    """None for a worker that is alone."""
+    listen: str = ""
+    """HOST:PORT for peers."""
 
 
 def write_config(path: Path, config: WorkerConfig) -> None:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stoker.api.errors import Unavailable
+from stoker.api.errors import StokerError, Unavailable
 from stoker.protocol.descriptor import Descriptor
 
 
@@ -37,9 +37,12 @@ class Listener:
     def __init__(self, path: Path, mode: int, accept: Callable[[socket.socket], object]) -> None:
         self._accept = accept
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        path.unlink(missing_ok=True)
-        with _short(path) as address:
-            self._socket.bind(address)
+        try:
+            path.unlink(missing_ok=True)
+            with _short(path) as address:
+                self._socket.bind(address)
+        except OSError as error:
+            raise StokerError(f"cannot listen at {path}: {error.strerror}") from None
         path.chmod(mode)
         self._socket.listen(128)
         self._loop = asyncio.get_running_loop()

@@ -7,11 +7,6 @@ from stoker.api.objects import LeftOut
 STATUS_ROUTE = "/v1/status"
 HEALTH_ROUTE = "/healthz"
 
-STATUS_ATTRIBUTE = "user.stoker.status"
-"""Read on any path of a mount, this extended attribute holds a `MountStatus`."""
-PRELOAD_ATTRIBUTE = "user.stoker.preload."
-"""Followed by a token of the caller's choice: preloads the path while it is polled, and holds `PreloadProgress`."""
-
 
 class _Status(Struct, kw_only=True, rename="camel"):
     pass
@@ -21,6 +16,38 @@ class Problem(_Status, kw_only=True):
     reason: str
     """A name from `stoker.api.errors`, such as AccessDenied."""
     message: str
+
+
+class JobStatus(_Status, kw_only=True):
+    """One worker's part in one run of a PreloadJob."""
+
+    uid: str
+    run: str
+    owners: list[str]
+    """The workers among which this one divided the work. Their reports add up only if they agree on it."""
+    snapshot: str = ""
+    counted: bool = False
+    """Whether the listing has ended, and the next three are known."""
+    files: int = 0
+    """Of the whole selection, like `total_bytes`."""
+    total_bytes: int = 0
+    share_bytes: int = 0
+    """What this worker is to hold, replicas included."""
+    cached_bytes: int = 0
+    """Of `share_bytes`."""
+    cached_files: float = 0
+    """Summed over the workers, this reaches `files`: each counts its fraction of a file's blocks and copies."""
+    done: bool = False
+    """From then on `cached_bytes` is what was found in the cache afterwards."""
+    missing_files: int = 0
+    """Once done: the files of which this worker lacks a block. Workers may count the same large file."""
+    missing: list[str] = []
+    """The first few of them."""
+    failures: int = 0
+    first_failure: str = ""
+    no_room: bool = False
+    problem: str = ""
+    """What holds up the listing; it is being tried again."""
 
 
 class DatasetStatus(_Status, kw_only=True):
@@ -37,6 +64,13 @@ class DatasetStatus(_Status, kw_only=True):
     total_bytes: int = 0
     cached_files: int = 0
     cached_bytes: int = 0
+    """On this node. With peers or several snapshots in use, it is counted in the background, and lags."""
+    owned_bytes: int = 0
+    """Those of `cached_bytes` whose first owner this worker is. Summed over the workers, each byte counts once."""
+    pinned_bytes: int = 0
+    """In the windows of announced orders."""
+    peer_bytes: int = 0
+    """Read from other workers since this one started."""
     fetched_bytes: int = 0
     """Read from the source since the worker started, in `fetches` reads."""
     fetches: int = 0
@@ -45,12 +79,21 @@ class DatasetStatus(_Status, kw_only=True):
     left_out: list[LeftOut] = []
     """The first few of `left_out_count`."""
     problem: Problem | None = None
+    live: bool = False
+    refresh_problem: str = ""
+    """Why the last refresh failed. The snapshot before it is still served."""
+    lost_snapshots: list[str] = []
+    """Those whose scanner went away before it had finished. Their mounts have moved to the newest."""
+    jobs: list[JobStatus] = []
 
 
 class WorkerStatus(_Status, kw_only=True):
     cache_size: int
     cache_used: int
     datasets: list[DatasetStatus]
+    client: bool = False
+    members: int = 1
+    unreachable: list[str] = []
 
 
 class Pids(_Status, kw_only=True):
@@ -74,12 +117,70 @@ class MountStatus(DatasetStatus, kw_only=True):
     pids: Pids
 
 
-class PreloadProgress(_Status, kw_only=True):
+class Answer(_Status, kw_only=True):
+    """What a mount says to one of the `attributes`."""
+
     format: int = 1
     done: bool = False
+    problem: str | None = None
+
+
+class PreloadProgress(Answer, kw_only=True):
     files: int = 0
     total_bytes: int = 0
     cached_files: int = 0
     cached_bytes: int = 0
-    problem: str | None = None
-    """Once done: why not everything is cached."""
+    spread: bool = False
+    """Whether the files go to their owners, because they do not fit this node."""
+
+
+class OrderProgress(Answer, kw_only=True):
+    """Done when all that was received has been fetched or passed."""
+
+    received_bytes: int = 0
+    fetched_files: int = 0
+    skipped_files: int = 0
+    """Those that the reader passed before they were fetched."""
+    failed_files: int = 0
+    first_failure: str = ""
+    waiting: bool = False
+    """Whether the window is full, until the reader moves."""
+
+
+class Freed(Answer, kw_only=True):
+    freed_bytes: int = 0
+
+
+class Refreshed(Answer, kw_only=True):
+    snapshot: str = ""
+    changed: bool = False
+
+
+class SnapshotEntry(_Status, kw_only=True):
+    id: str
+    started: str
+    """RFC 3339."""
+    sealed: bool
+    files: int
+    total_bytes: int
+    newest: bool
+    mounted: bool
+    """By the mount that was asked."""
+    pinned: bool
+
+
+class SnapshotList(Answer, kw_only=True):
+    snapshots: list[SnapshotEntry] = []
+    """Oldest first."""
+
+
+class Change(_Status, kw_only=True):
+    path: str
+    old_size: int | None
+    """None if it was added."""
+    new_size: int | None
+    """None if it was removed."""
+
+
+class DiffPage(Answer, kw_only=True):
+    changes: list[Change] = []

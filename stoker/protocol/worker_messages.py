@@ -10,11 +10,13 @@ from msgspec import Meta
 
 from stoker.api.objects import Entry
 from stoker.protocol.channel import Message
-from stoker.protocol.status import DatasetStatus, PreloadProgress
+from stoker.protocol.status import DatasetStatus
 
 PROTOCOL = 1
 LISTING_PAGE = 256
 MAX_IDS = 4096
+LIVE = "live"
+"""In place of a snapshot's id: whatever the source holds."""
 
 TreePath = Annotated[str, Meta(max_length=4096)]
 ObjectId = Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -24,7 +26,9 @@ Index = Annotated[int, Meta(ge=0, le=2**62)]
 class Attach(Message, frozen=True, kw_only=True):
     dataset: str
     snapshot: str = ""
-    """Empty for the newest."""
+    """Empty for what the Dataset gives new mounts."""
+    job: str = ""
+    """Mounts with the same job, on any node, get the snapshot that the first one got."""
     reader: str = ""
     protocol: int = PROTOCOL
 
@@ -35,13 +39,15 @@ class Attached(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """The server's first call. From here on the worker may send it `Sealed` and `Evicted`."""
+    """The server's first call. From here on the worker may send it `Sealed`, `Evicted` and `Follow`."""
 
     protocol: int = PROTOCOL
 
 
 class Serving(Message, frozen=True):
     snapshot: str
+    valid_seconds: float | None = None
+    """How long the kernel may keep a name; None for ever."""
 
 
 class Sealed(Message, frozen=True):
@@ -98,9 +104,16 @@ class Reading(Message, frozen=True):
 
 
 class Opened(Message, frozen=True):
-    """Hits, which the worker does not otherwise see."""
+    """Hits, which the worker does not otherwise see; and while it follows the readers, last closes too."""
 
     ids: Annotated[list[ObjectId], Meta(max_length=MAX_IDS)]
+    closed: Annotated[list[ObjectId], Meta(max_length=MAX_IDS)] = []  # noqa: RUF012 - msgspec copies an empty default
+
+
+class Follow(Message, frozen=True):
+    """Whether a window is waiting to hear how far the readers are."""
+
+    wanted: bool
 
 
 class Evicted(Message, frozen=True):
@@ -121,16 +134,17 @@ class Status(Message, frozen=True):
     pid: int
 
 
-class Preload(Message, frozen=True):
-    """Starts a preload if the token is new. A preload that nobody asks about for a few seconds stops."""
+class Attribute(Message, frozen=True):
+    """A reader has asked for one of the `attributes`."""
 
     path: TreePath
-    token: Annotated[str, Meta(max_length=255)]
+    name: Annotated[bytes, Meta(max_length=255)]
 
 
-class Preloading(Message, frozen=True):
-    progress: PreloadProgress
+class Value(Message, frozen=True):
+    json: bytes | None
+    """None if there is no such attribute."""
 
 
-ToWorker = Attach | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Preload
-FromWorker = Attached | Serving | Sealed | Found | Listing | Located | InMemory | Evicted | Status | Preloading
+ToWorker = Attach | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Attribute
+FromWorker = Attached | Serving | Sealed | Found | Listing | Located | InMemory | Evicted | Follow | Status | Value

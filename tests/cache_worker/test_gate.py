@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from stoker.cache_worker.gate import LIMITS, Gate, Urgency
+from stoker.cache_worker.filling.gate import LIMITS, Gate, Urgency
 
 DEMAND, READ_AHEAD, PRELOAD = Urgency
 ALL_BYTES = LIMITS[DEMAND].bytes

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stoker.cache_worker.key_ranges import KeyRange
+from stoker.cache_worker.snapshots.key_ranges import KeyRange
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=200)
 KEYS = st.text(" /09az~é", min_size=1, max_size=4)

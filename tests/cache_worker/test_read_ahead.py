@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from stoker.cache_worker import read_ahead
-from stoker.cache_worker.read_ahead import MAX_WINDOW, ReadAhead
+from stoker.cache_worker.filling import read_ahead
+from stoker.cache_worker.filling.read_ahead import MAX_WINDOW, ReadAhead
 from stoker.protocol.cache_files import BLOCK_SIZE
 
 

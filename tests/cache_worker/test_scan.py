@@ -8,8 +8,8 @@ import pytest
 
 from stoker.api.errors import Unavailable
 from stoker.api.objects import LeftOut, StoredObject
-from stoker.cache_worker.key_ranges import KeyRange
-from stoker.cache_worker.scan import MAX_LISTINGS, by_directory, by_key_range
+from stoker.cache_worker.snapshots.key_ranges import KeyRange
+from stoker.cache_worker.snapshots.scan import MAX_LISTINGS, by_directory, by_key_range
 from stoker.sources.base import Page
 
 pytestmark = pytest.mark.timeout(30)

@@ -95,15 +95,14 @@ class Catalog(RuleBasedStateMachine):
     @rule(sizes=st.dictionaries(KEYS, st.integers(0, 3), max_size=6), folders=st.lists(KEYS, max_size=1))
     def add_a_page(self, sizes, folders):
         page = [stored(key, size, f"v{size}") for key, size in sizes.items()]
-        before = set(self.model.files)
         for folder in folders:
             self.model.make_dirs(folder.split("/"))
         for item in page:
             self.model.add(item)
-        added = self.draft.add(page, map(prefix, folders))
-        new = {(object_id("store", item), item.size) for key, item in self.model.files.items() if key not in before}
-        assert new <= set(added)
-        assert self.draft.add(page, map(prefix, folders)) == []
+        self.draft.add(page, map(prefix, folders))
+        digest = self.draft.summary.digest
+        self.draft.add(page, map(prefix, folders))
+        assert self.draft.summary.digest == digest
 
     @rule(path=PATHS)
     def look_up(self, path):
@@ -213,7 +212,7 @@ def test_a_sealed_file_opens_at_an_odd_path_while_it_is_locked(tmp_path):
     with contextlib.closing(create(path)) as draft:
         draft.add([stored("a/b")])
         with contextlib.closing(Tree.open_sealed(path)) as tree:
-            assert tree.file("a/b").id == tree.lookup("a/b").id == object_id("store", stored("a/b"))
+            assert tree.file("a/b").id == tree.lookup("a/b").id == object_id(stored("a/b"))
             assert tree.file_size == path.stat().st_size
 
 

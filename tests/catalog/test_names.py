@@ -34,11 +34,11 @@ def test_a_name_that_no_file_can_have_is_refused_at_any_depth(path, reason):
     assert not is_path(f"{path}/below")
 
 
-def test_an_id_follows_source_key_size_and_version_but_not_the_time():
-    def id_of(source="s", key="k", size=1, version="1", mtime_ns=0):
-        return object_id(source, StoredObject(key, size, version, mtime_ns))
+def test_an_id_follows_key_size_and_version_but_not_the_time():
+    def id_of(key="k", size=1, version="1", mtime_ns=0):
+        return object_id(StoredObject(key, size, version, mtime_ns))
 
-    ids = [id_of(), id_of(source="t"), id_of(key="k1"), id_of(size=11), id_of(version="11"), directory_id("k")]
+    ids = [id_of(), id_of(key="k1"), id_of(size=11), id_of(version="11"), directory_id("k")]
     assert len(set(ids)) == len(ids)
     assert {len(each) for each in ids} == {16}
     assert id_of(mtime_ns=5) == id_of()

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.e2e.mounts import Mount
+from tests.e2e.workers import Cluster
 from tests.stores.s3 import FakeS3
 
 
@@ -16,6 +17,14 @@ def fuse():
 def s3():
     with FakeS3() as store:
         yield store
+
+
+@pytest.fixture
+def cluster(tmp_path, s3):
+    """Workers that share the fake bucket as the dataset `data`. Any line in their logs that is not expected fails."""
+    workers = Cluster(tmp_path, s3)
+    yield workers
+    workers.close()
 
 
 @pytest.fixture(params=["direct", "plain", "pyfuse3"])

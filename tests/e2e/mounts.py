@@ -31,17 +31,30 @@ def stoker(*arguments, env=None, prefix=()):
     return subprocess.run(command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=60)
 
 
+def fill(s3, count, size, folder="train"):
+    files = {f"{folder}/{number:04}": data(f"{folder}{number}", size) for number in range(count)}
+    for key, content in files.items():
+        s3.put(key, content)
+    return files
+
+
+def epoch(folder, files, seed=0):
+    for key in random.Random(seed).sample(sorted(files), len(files)):
+        assert (folder / key).read_bytes() == files[key]
+
+
 def disk_use(folder):
     return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*"))
 
 
 class Mount:
-    def __init__(self, folder, source, *options, env=None, cache=None, prefix=()):
+    def __init__(self, folder, source, *options, env=None, cache=None, prefix=(), worker=None):
         self.path = folder / "mnt"
         self.cache = cache or folder / "cache"
         self.expected_log = None
         self._log = folder / "mount.log"
-        command = [*prefix, *STOKER, "mount", source, self.path, "--cache-dir", self.cache, *options]
+        place = ["--worker", worker] if worker else ["--cache-dir", self.cache]
+        command = [*prefix, *STOKER, "mount", source, self.path, *place, *options]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(command, env={**os.environ, **(env or {})}, stderr=log)
 
@@ -63,7 +76,7 @@ class Mount:
         return [line for line in self._log.read_text().splitlines() if "is mounted" not in line]
 
     def cache_files(self):
-        return [path for path in self.cache.glob("*/datasets/*/shared/objects/*/*")]
+        return list(self.cache.glob("*/datasets/*/shared/objects/*/*"))
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)

@@ -2,27 +2,14 @@
 
 import json
 import os
-import random
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.mounts import MIB, STOKER, data, disk_use, needs_root, stoker
+from tests.e2e.mounts import MIB, STOKER, data, disk_use, epoch, fill, needs_root, stoker
 from tests.polling import until
-
-
-def fill(s3, count, size, folder="train"):
-    files = {f"{folder}/{number:04}": data(f"{folder}{number}", size) for number in range(count)}
-    for key, content in files.items():
-        s3.put(key, content)
-    return files
-
-
-def epoch(folder, files, seed=0):
-    for key in random.Random(seed).sample(sorted(files), len(files)):
-        assert (folder / key).read_bytes() == files[key]
 
 
 def test_a_cold_epoch_costs_one_get_per_file_and_a_warm_one_nothing(mount, s3, engine):

@@ -24,7 +24,6 @@ _BURST = 256
 """Requests taken in a row before the worker's replies get their turn."""
 _FILE_FLAGS = kernel.OPEN_NO_FLUSH | kernel.OPEN_KEEP_CACHE
 _PASSTHROUGH_FLAGS = kernel.OPEN_NO_FLUSH | kernel.OPEN_PASSTHROUGH
-_NO_ENTRY = kernel.NO_ENTRY_OUT.pack(VALID_SECONDS)
 
 Waiting = Coroutine[Any, Any, None]
 
@@ -140,7 +139,11 @@ class DirectEngine:
         return (_inode(entry), size, -(-size // 512), *times, mode_of(entry.size), 1, *owner, 0, IO_SIZE, 0)
 
     def _entry(self, node_id: int, entry: Entry) -> bytes:
-        return kernel.ENTRY_OUT.pack(node_id, VALID_SECONDS, VALID_SECONDS, *self._attributes(entry))
+        seconds, nanoseconds = self._name_validity()
+        return kernel.ENTRY_OUT.pack(node_id, seconds, VALID_SECONDS, nanoseconds, *self._attributes(entry))
+
+    def _name_validity(self) -> tuple[int, int]:
+        return divmod(int(self._fs.name_seconds * 1_000_000_000), 1_000_000_000)
 
     async def _open(self, unique: int, node_id: int) -> None:
         handle = unique & ~kernel.RESENT
@@ -157,7 +160,7 @@ class DirectEngine:
 
     async def _lookup(self, unique: int, parent: int) -> None:
         found = await self._fs.lookup(parent, self._name(_BODY))
-        self._reply(unique, self._entry(*found) if found else _NO_ENTRY)
+        self._reply(unique, self._entry(*found) if found else kernel.NO_ENTRY_OUT.pack(*self._name_validity()))
 
     def _getattr(self, unique: int, node_id: int) -> None:
         self._reply(unique, kernel.ATTR_OUT.pack(VALID_SECONDS, *self._attributes(self._fs.nodes[node_id])))
@@ -172,13 +175,13 @@ class DirectEngine:
             self._fs.files.forget(node_id, lookups)
 
     def _opendir(self, unique: int, _: int) -> None:
-        flags = kernel.OPEN_KEEP_CACHE | kernel.OPEN_CACHE_DIR
-        self._send(kernel.OPEN_REPLY.pack(kernel.OPEN_REPLY.size, 0, unique, 0, flags, 0))
+        flags = kernel.OPEN_KEEP_CACHE | kernel.OPEN_CACHE_DIR if self._fs.listings_may_be_kept else 0
+        self._send(kernel.OPEN_REPLY.pack(kernel.OPEN_REPLY.size, 0, unique, unique & ~kernel.RESENT, flags, 0))
 
     async def _readdirplus(self, unique: int, directory: int) -> None:
-        _, offset, room = kernel.READ_IN.unpack_from(self._request, _BODY)
+        handle, offset, room = kernel.READ_IN.unpack_from(self._request, _BODY)
         body = bytearray()
-        for node_id, entry in await self._fs.list_dir(directory, offset):
+        for node_id, entry in await self._fs.list_dir(directory, handle, offset):
             offset += 1
             name = entry.name.encode()
             header = kernel.DIRENT.pack(_inode(entry), offset, len(name), mode_of(entry.size) >> 12)

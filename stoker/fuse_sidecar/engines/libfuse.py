@@ -19,6 +19,8 @@ from stoker.fuse_sidecar.nodes import Node
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_NODES = 1 << 32
+"""pyfuse3 passes `readdir` only the handle, so that holds the node as well."""
 _MAX_TASKS = 1024
 """Each request that waits for the store occupies one, and hits must not queue behind them."""
 
@@ -59,7 +61,7 @@ class Operations(pyfuse3.Operations):
         attributes.st_blksize = IO_SIZE
         attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = entry.mtime_ns
         attributes.st_uid, attributes.st_gid = self._fs.uid, self._fs.gid
-        attributes.entry_timeout = attributes.attr_timeout = VALID_SECONDS
+        attributes.entry_timeout, attributes.attr_timeout = self._fs.name_seconds, VALID_SECONDS
         return attributes
 
     @_contained
@@ -67,7 +69,7 @@ class Operations(pyfuse3.Operations):
         if found := await self._fs.lookup(parent_inode, name):
             return self._attributes(*found)
         absent = EntryAttributes()
-        absent.entry_timeout = VALID_SECONDS
+        absent.entry_timeout = self._fs.name_seconds
         return absent
 
     async def forget(self, inode_list: Sequence[tuple[InodeT, int]]) -> None:
@@ -93,12 +95,12 @@ class Operations(pyfuse3.Operations):
         self._fs.files.release(fh)
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
-        return FileHandleT(inode)
+        return FileHandleT(next(self._handles) % _NODES * _NODES + inode)
 
     @_contained
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        for offset, (node_id, entry) in enumerate(await self._fs.list_dir(fh, start_id), start_id + 1):
-            attributes = self._attributes(node_id or fh, entry)
+        for offset, (node_id, entry) in enumerate(await self._fs.list_dir(fh % _NODES, fh, start_id), start_id + 1):
+            attributes = self._attributes(node_id or fh % _NODES, entry)
             if not pyfuse3.readdir_reply(token, FileNameT(entry.name.encode()), attributes, offset):
                 self._fs.files.forget(node_id, 1)
                 break

@@ -1,0 +1,1 @@
+"""Where a worker's configuration comes from."""

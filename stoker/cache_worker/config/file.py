@@ -1,0 +1,38 @@
+"""A worker's configuration in a file."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import msgspec
+
+from stoker.api.errors import BadInput
+from stoker.protocol.config import WorkerConfig
+
+log = logging.getLogger(__name__)
+
+
+def read_config(path: Path) -> WorkerConfig:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=WorkerConfig)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+async def watch_file(path: Path, read: Callable[[Path], WorkerConfig] = read_config) -> AsyncIterator[WorkerConfig]:
+    """The file's value now, and each later one. A bad edit leaves the last good value in force."""
+    config, complaint = read(path), ""
+    yield config
+    while True:
+        await asyncio.sleep(1)
+        try:
+            old, config, complaint = config, read(path), ""
+        except BadInput as error:
+            if str(error) != complaint:
+                log.warning("keeping the last configuration: %s", complaint := str(error))
+            continue
+        if config != old:
+            yield config

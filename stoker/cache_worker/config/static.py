@@ -1,0 +1,154 @@
+"""The file of `stoker worker`, as an administrator writes it: the resources' fields, and a list of members."""
+
+import hashlib
+import socket
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+from msgspec import Struct
+
+from stoker.api.errors import BadInput
+from stoker.api.quantities import format_size, parse_duration, parse_size
+from stoker.api.source_config import SourceConfig, source_prefixes
+from stoker.cache_worker.peers.wire import split_address
+from stoker.protocol.config import MIN_REFRESH, MIN_TIER_SIZE, Member, WorkerConfig
+
+MIN_SECRET = 16
+
+
+class _Written(Struct, kw_only=True, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class _Tier(_Written, kw_only=True):
+    path: str
+    size: int | str
+    medium: Literal["Disk", "Memory"] = "Disk"
+
+
+class _Source(_Written, kw_only=True):
+    uri: str
+    path: str = "/"
+    endpoint: str | None = None
+    credentials: dict[str, str] = {}
+
+
+class _Cache(_Written, kw_only=True):
+    replicas: int = 1
+    quota: int | str = 0
+    priority: int = 0
+    eviction: Literal["Epoch", "LRU"] = "Epoch"
+    ttl: str = "0s"
+
+
+class _Dataset(_Written, kw_only=True):
+    name: str
+    sources: list[_Source]
+    consistency: Literal["Snapshot", "Live"] = "Snapshot"
+    refresh: str | None = None
+    pinned_snapshots: list[str] = []
+    preload: Literal["OnFirstRead", "Never"] = "OnFirstRead"
+    cache: _Cache = msgspec.field(default_factory=_Cache)
+
+
+class WorkerFile(_Written, kw_only=True):
+    format: Literal[1] = 1
+    name: str = ""
+    socket: str = "/run/stoker/worker.sock"
+    listen: str = ""
+    secret: str = ""
+    members: list[Member] = []
+    tiers: list[_Tier]
+    processes: int = 1
+    datasets: list[_Dataset]
+
+
+def read_file(path: Path) -> WorkerFile:
+    try:
+        return msgspec.convert(yaml.safe_load(path.read_bytes()), WorkerFile)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:  # its text quotes the line, which may hold a secret
+        where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise BadInput(f"{path} is not valid YAML{where}") from None
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def read_static(path: Path) -> WorkerConfig:
+    file = read_file(path)
+    try:
+        return msgspec.convert(_config(file, path.parent), WorkerConfig)
+    except (BadInput, msgspec.ValidationError) as error:
+        raise BadInput(f"{path}: {str(error).replace('$.runtime.', '$.')}") from None
+
+
+def beside(folder: Path, written: str) -> Path:
+    return (folder / Path(written.strip()).expanduser()).resolve()
+
+
+def _config(file: WorkerFile, folder: Path) -> dict[str, Any]:
+    name = file.name.strip() or socket.gethostname()
+    members = [
+        Member(name=each.name.strip(), address=each.address.strip(), weight=each.weight) for each in file.members
+    ]
+    tiers = [{"path": str(beside(folder, t.path)), "size": _tier_size(t.size), "medium": t.medium} for t in file.tiers]
+    _check_unique("tiers have the path", [str(tier["path"]) for tier in tiers])
+    _check_unique("datasets have the name", [dataset.name.strip() for dataset in file.datasets])
+    listen = file.listen.strip()
+    if members:
+        _check_members(members, name, file.secret.strip())
+        listen = listen or next(member.address for member in members if member.name == name)
+    elif listen:
+        raise BadInput("`listen` is for peers, and there are no `members`")
+    return {
+        "runtime": {"tiers": tiers, "processes": file.processes, "secret": file.secret.strip()},
+        "datasets": [_dataset(dataset) for dataset in file.datasets],
+        "name": name,
+        "members": members,
+        "listen": listen,
+    }
+
+
+def _check_members(members: list[Member], name: str, secret: str) -> None:
+    _check_unique("members have the name", [member.name for member in members])
+    _check_unique("members have the address", [str(split_address(member.address)) for member in members])
+    if name not in (member.name for member in members):
+        raise BadInput(f"this worker, {name!r}, is not among the members: set `name` to one of theirs")
+    if not any(member.weight for member in members):
+        raise BadInput("every member has weight 0, so none would own the data")
+    if len(secret) < MIN_SECRET:
+        raise BadInput(f"members need a `secret` of at least {MIN_SECRET} characters, the same for all")
+
+
+def _dataset(dataset: _Dataset) -> dict[str, Any]:
+    name, cache = dataset.name.strip(), dataset.cache
+    source_prefixes(source.path for source in dataset.sources)
+    refresh = 0 if dataset.refresh is None else parse_duration(dataset.refresh)
+    if dataset.refresh is not None and refresh < MIN_REFRESH:
+        raise BadInput(f"the refresh of {name} is too short: the least is {MIN_REFRESH:g}s")
+    if 0 < parse_size(cache.quota) < MIN_TIER_SIZE:
+        raise BadInput(f"the quota of {name} is under {format_size(MIN_TIER_SIZE)}: write it with a unit, like 500Gi")
+    return {
+        "name": name,
+        "uid": hashlib.sha256(name.encode()).hexdigest()[:16],
+        "sources": [SourceConfig(**msgspec.structs.asdict(source), trusted=True) for source in dataset.sources],
+        "consistency": dataset.consistency,
+        "refresh": refresh,
+        "pinnedSnapshots": [snapshot.strip() for snapshot in dataset.pinned_snapshots],
+        "preload": dataset.preload,
+        "cache": msgspec.structs.asdict(cache) | {"quota": parse_size(cache.quota), "ttl": parse_duration(cache.ttl)},
+    }
+
+
+def _tier_size(size: int | str) -> int:
+    if parse_size(size) < MIN_TIER_SIZE:
+        raise BadInput(f"a tier's size must be at least {format_size(MIN_TIER_SIZE)}: write it with a unit, like 500Gi")
+    return parse_size(size)
+
+
+def _check_unique(what: str, values: list[str]) -> None:
+    if repeated := [value for value in values if values.count(value) > 1]:
+        raise BadInput(f"two {what} {repeated[0]}")

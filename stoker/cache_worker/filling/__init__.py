@@ -1,0 +1,1 @@
+"""How a missing block gets here."""

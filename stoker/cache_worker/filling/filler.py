@@ -1,0 +1,173 @@
+"""The read path of a miss: this node's cache, then the block's owner, then the source; once, however many wait.
+
+`get` is for this node's readers, and `own` is where it ends on the owner. An owner asks other workers only for what
+they already have, so two workers that disagree about the members cannot wait for each other.
+"""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from stoker.api.errors import AccessDenied, StokerError, VersionGone
+from stoker.api.objects import File
+from stoker.cache_worker.filling.gate import Gate, Urgency
+from stoker.cache_worker.filling.lanes import Lanes
+from stoker.cache_worker.filling.replication import Replication
+from stoker.cache_worker.filling.source_link import SourceLink
+from stoker.cache_worker.peers.share import Share
+from stoker.cache_worker.single_flight import SingleFlight
+from stoker.cache_worker.tiers.cache import Cache
+from stoker.cache_worker.tiers.eviction import Standing
+from stoker.cache_worker.tiers.payload import Payload, in_memory
+from stoker.protocol.cache_files import BLOCK_SIZE, block_length, block_name
+from stoker.protocol.channel import Disconnected
+from stoker.protocol.config import Member
+from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.peer_messages import Absent, Get
+from stoker.protocol.worker_messages import Located
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Found = Located | Descriptor
+"""Where a block is in the cache, or a memory file that holds it if the cache cannot."""
+
+
+class Filler:
+    def __init__(self, uid: str, cache: Cache, share: Share, link: SourceLink, lanes: Lanes) -> None:
+        self.uid = uid
+        self.cache = cache
+        self.share = share
+        self.replication = Replication(uid, share)
+        self.fetches = self.fetched_bytes = self.peer_bytes = 0
+        self.problem: StokerError | None = None
+        """Set while the store refuses the credentials."""
+        self._link = link
+        self._lanes = lanes
+        self._copying: SingleFlight[Found | None] = SingleFlight()
+        self._owning: SingleFlight[Found] = SingleFlight()
+
+    @property
+    def processes(self) -> int:
+        return self._lanes.source_gate.width
+
+    async def get(self, file: File, block: int, urgency: Urgency, gather: bool = True) -> Found:
+        """With `gather`, a large object that fits this node also comes together in one file, for passthrough."""
+        await self.cache.loaded()
+        found: Found | None = self.cache.find(file, block)
+        if not found and (owners := self.share.route(file, block)):
+            found = await self._copy(owners, file, block, urgency, fill=True)
+        found = found or await self.own(file, block, urgency)
+        if gather and isinstance(found, Located) and found.name == block_name(file.id, block):
+            return await self._gather(file, block) or found
+        return found
+
+    async def own(self, file: File, block: int, urgency: Urgency) -> Found:
+        async def fill() -> Found:
+            if located := self.cache.find(file, block):  # filled while this waited at the gate
+                return located
+            payload = await self._ask(self.share.former_owners(file, block), file, block, urgency, fill=False)
+            payload = payload or await self._download(file, block)
+            found = await self._store(file, block, payload, urgency, owned=bool(self.share.roster.me.weight))
+            if isinstance(found, Located):
+                self.replication.offer(file, block)
+            return found
+
+        await self.cache.loaded()
+        located = self.cache.find(file, block)
+        return located or await _once(self._owning, self._lanes.source_gate, file, block, urgency, fill)
+
+    async def keep(self, file: File, block: int, holder: Member | None = None) -> bool:
+        """Whether this node now holds the block as its owner. One that is missing is taken from `holder`."""
+        await self.cache.loaded()
+        if holder and not self.cache.find(file, block):
+            if not self.cache.space.place(block_length(file.stored.size, block), Standing.KEPT, False, False):
+                return False
+            await self._copy([holder], file, block, Urgency.PRELOAD, fill=False)
+        return await self.cache.keep(file, block, self.share.owns_whole(file))
+
+    async def past_the_cache(self, file: File, block: int) -> Descriptor:
+        """For a block that was evicted as it arrived, or that the disk does not give back."""
+
+        async def fetch() -> Descriptor:
+            return await in_memory(await self._download(file, block))
+
+        async with self._lanes.source_gate.passage(Urgency.DEMAND, block_length(file.stored.size, block)):
+            return await _despite_lanes(fetch)
+
+    def close(self) -> None:
+        for each in (self._copying, self._owning, self.replication):
+            each.cancel()
+        self.cache.close()
+
+    async def _copy(self, peers: list[Member], file: File, block: int, urgency: Urgency, fill: bool) -> Found | None:
+        async def copy() -> Found | None:
+            if located := self.cache.find(file, block):
+                return located
+            payload = await self._ask(peers, file, block, urgency, fill)
+            return await self._store(file, block, payload, urgency, self.share.owns(file, block)) if payload else None
+
+        return await _once(self._copying, self._lanes.peer_gate, file, block, urgency, copy)
+
+    async def _ask(
+        self, peers: Iterable[Member], file: File, block: int, urgency: Urgency, fill: bool
+    ) -> Payload | None:
+        for member in filter(self.share.roster.answers, peers):
+            try:
+                reply = await self._lanes.read_peer(member, Get(self.uid, file, block, urgency, fill))
+            except (VersionGone, Disconnected):
+                raise
+            except StokerError as error:
+                log.info("%s: %s", file.stored.key, error)
+                continue
+            if not isinstance(reply, Absent):
+                self.peer_bytes += block_length(file.stored.size, block)
+                return reply
+            self.share.note_birth(member, reply.born)
+        return None
+
+    async def _download(self, file: File, block: int) -> Payload:
+        length = block_length(file.stored.size, block)
+        try:
+            payload = await self._lanes.read_source(self.uid, self._link, file.stored, block * BLOCK_SIZE, length)
+        except AccessDenied as error:
+            self.problem = error
+            raise
+        self.problem = None
+        self.fetches += 1
+        self.fetched_bytes += length
+        return payload
+
+    async def _store(self, file: File, block: int, payload: Payload, urgency: Urgency, owned: bool) -> Found:
+        # An owned block gets a file of its own unless all are owned: a spare whole file must be free to go.
+        wanted, whole = (Standing.KEPT, self.share.owns_whole(file)) if owned else (Standing.SPARE, True)
+        await self.cache.put(file, block, payload, wanted, whole, for_reader=urgency is not Urgency.PRELOAD)
+        return self.cache.find(file, block) or await in_memory(payload)
+
+    async def _gather(self, file: File, block: int) -> Located | None:
+        wanted = Standing.KEPT if self.share.owns_whole(file) else Standing.SPARE
+        if await self.cache.begin_whole(file, wanted) and (part := self.cache.open(file, block)):
+            await self.cache.put_in_whole(file, block, part)
+        return self.cache.find(file, block)
+
+
+async def _once(
+    flights: SingleFlight[T],
+    gate: Gate,
+    file: File,
+    block: int,
+    urgency: Urgency,
+    work: Callable[[], Coroutine[Any, Any, T]],
+) -> T:
+    """The gate comes before the flight, so a reader never joins one that is still queueing at a lower urgency."""
+    key = (file.id, block)
+    passage = gate.passage(urgency, block_length(file.stored.size, block))
+    async with contextlib.nullcontext() if key in flights else passage:
+        return await flights.do(key, lambda: _despite_lanes(work))
+
+
+async def _despite_lanes(work: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with contextlib.suppress(Disconnected):
+            return await work()

@@ -1,0 +1,84 @@
+"""One of a worker's further processes; `lanes` says what they are for."""
+
+import asyncio
+import errno
+import os
+import socket
+import sys
+
+import msgspec
+
+from stoker.api.source_config import SourceConfig
+from stoker.cache_worker.filling.lanes import read_peer
+from stoker.cache_worker.filling.source_link import SourceLink
+from stoker.cache_worker.peers.client import PeerClient
+from stoker.cache_worker.peers.server import PeerServer
+from stoker.cache_worker.tiers.payload import Bytes, reuse_block_buffers
+from stoker.protocol import lane_messages as messages
+from stoker.protocol import process
+from stoker.protocol.channel import Channel, Message, Parcel, refuse
+from stoker.protocol.peer_messages import Absent
+
+
+class Lane:
+    def __init__(self, sock: socket.socket) -> None:
+        self.channel = Channel(sock, messages.ToLane, self._handle)
+        self._client = PeerClient()
+        self._server = PeerServer(lambda request: self.channel.call(request.message))
+        self._links: dict[str, SourceLink] = {}
+        self._tickets: dict[int, Bytes | None] = {}
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self._links.values()))
+
+    async def _handle(self, parcel: Parcel) -> Message | None:
+        match parcel.message:
+            case messages.ReadSource(uid, stored, offset, length, ticket):
+                self._tickets[ticket] = None
+                self._hold(ticket, Bytes(await (await self._links[uid].get()).read(stored, offset, length)))
+            case messages.ReadPeer(member, request, ticket):
+                self._tickets[ticket] = None
+                if isinstance(reply := await read_peer(self._client, member, request), Absent):
+                    return reply
+                self._hold(ticket, reply)
+            case messages.Write(ticket, offset):
+                payload = self._tickets[ticket]
+                assert payload
+                try:
+                    await payload.write(parcel.descriptors[0], offset)
+                except OSError as error:
+                    return messages.Written(error.errno or errno.EIO)
+                return messages.Written(0)
+            case messages.Discard(tickets):
+                for ticket in tickets:
+                    self._tickets.pop(ticket, None)
+            case messages.UseSources(uid) if parcel.descriptors:
+                fd = parcel.descriptors[0].fd
+                configs = msgspec.msgpack.decode(os.pread(fd, os.fstat(fd).st_size, 0), type=tuple[SourceConfig, ...])
+                self._links.setdefault(uid, SourceLink()).configure(configs)
+            case messages.UseSources(uid):
+                await self._links.pop(uid).close()
+            case messages.Identify(name, secret):
+                self._server.name, self._server.secret, self._client.secret = name, secret, secret
+                for listener in parcel.descriptors:
+                    process.spawn(self._server.serve(socket.socket(fileno=os.dup(listener.fd))))
+            case _:
+                await refuse(parcel)
+        return None
+
+    def _hold(self, ticket: int, payload: Bytes) -> None:
+        if ticket in self._tickets:  # else the caller has given up
+            self._tickets[ticket] = payload
+
+
+async def serve(fd: int) -> None:
+    reuse_block_buffers()
+    lane = Lane(socket.socket(fileno=fd))
+    try:
+        await asyncio.shield(lane.channel.closed)
+    finally:
+        await lane.close()
+
+
+if __name__ == "__main__":
+    process.run("worker", serve(int(sys.argv[1])))

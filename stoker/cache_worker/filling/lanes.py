@@ -1,0 +1,178 @@
+"""A worker's processes.
+
+The first keeps every ledger and decides everything, so there is one budget and nothing to lock. The others are lanes:
+they do what takes the processor, which is talking to stores and peers and moving the bytes. A lane holds a block under
+a ticket until it is told which file to write it to. It has no state, so one that dies costs only its reads in flight.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import socket
+from collections.abc import Iterator
+
+import msgspec
+
+from stoker.api.errors import PeerDown
+from stoker.api.objects import StoredObject
+from stoker.api.source_config import SourceConfig
+from stoker.cache_worker.filling.gate import Gate
+from stoker.cache_worker.filling.source_link import SourceLink
+from stoker.cache_worker.peers.client import PeerClient
+from stoker.cache_worker.peers.roster import PATIENCE_SECONDS, Roster
+from stoker.cache_worker.tiers.payload import Bytes, Payload, write_all
+from stoker.protocol import lane_messages as messages
+from stoker.protocol.cache_files import block_length
+from stoker.protocol.channel import Channel, Handler, expect
+from stoker.protocol.children import run_child
+from stoker.protocol.config import Member, WorkerConfig
+from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.peer_messages import Absent, Data, Get
+from stoker.protocol.process import spawn, until_first
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 0.5
+
+
+async def read_peer(client: PeerClient, member: Member, request: Get) -> Bytes | Absent:
+    message, body = await client.call(member, request, PATIENCE_SECONDS)
+    if isinstance(message, Absent):
+        return message
+    if not isinstance(message, Data) or len(body) != block_length(request.file.stored.size, request.block):
+        raise PeerDown(f"worker {member.name} sent something other than the block")
+    return Bytes(body)
+
+
+class _Lane:
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.busy = 0
+        self.sources: dict[str, tuple[SourceConfig, ...]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._discarded: list[int] = []
+
+    def discard(self, ticket: int) -> None:
+        if not self._discarded and not self._loop.is_closed():
+            self._loop.call_later(0.005, self._send_discards)
+        self._discarded.append(ticket)
+
+    def _send_discards(self) -> None:
+        tickets, self._discarded = self._discarded, []
+        self.channel.notify(messages.Discard(tickets))
+
+
+class _Ticket:
+    _numbers = itertools.count()
+
+    def __init__(self, lane: _Lane) -> None:
+        self.number = next(self._numbers)
+        self._lane = lane
+
+    async def write(self, file: Descriptor, offset: int) -> None:
+        reply = await self._lane.channel.call(messages.Write(self.number, offset), file)
+        if number := expect(reply, messages.Written).errno:
+            raise OSError(number, os.strerror(number))
+
+    def __del__(self) -> None:
+        self._lane.discard(self.number)
+
+
+class Lanes:
+    """A call that was with a lane when it died raises `Disconnected`, and can be repeated at once."""
+
+    def __init__(self, roster: Roster, answer_peer: Handler, listener: socket.socket | None) -> None:
+        self.source_gate = Gate()
+        self.peer_gate = Gate()
+        """Apart from the source's: two workers with full gates would otherwise wait for each other."""
+        self._roster = roster
+        self._answer_peer = answer_peer
+        self._listener = listener
+        self._identity = messages.Identify("", "")
+        self._keepers: list[asyncio.Task[None]] = []
+        self._lanes: list[_Lane] = []
+        self._busy = 0
+
+    def configure(self, config: WorkerConfig) -> None:
+        processes = self.source_gate.width = self.peer_gate.width = config.runtime.processes
+        self._identity = messages.Identify(config.name, config.runtime.secret)
+        while len(self._keepers) < processes - 1:
+            self._keepers.append(spawn(self._keep_one()))
+        while len(self._keepers) > processes - 1:
+            self._keepers.pop().cancel()
+        for lane in self._lanes:
+            lane.channel.notify(self._identity)
+            for uid in lane.sources.keys() - {dataset.uid for dataset in config.datasets}:
+                del lane.sources[uid]
+                lane.channel.notify(messages.UseSources(uid))
+
+    async def close(self) -> None:
+        for task in self._keepers:
+            task.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    async def read_source(self, uid: str, link: SourceLink, stored: StoredObject, offset: int, length: int) -> Payload:
+        source = await link.get()
+        with self._least_busy() as lane:
+            if not lane:
+                return Bytes(await source.read(stored, offset, length))
+            if lane.sources.get(uid) is not link.configs:
+                lane.sources[uid], file = link.configs, Descriptor(os.memfd_create("stoker-sources"))
+                write_all(file, msgspec.msgpack.encode(link.configs), 0)
+                lane.channel.notify(messages.UseSources(uid), file)
+            ticket = _Ticket(lane)
+            await lane.channel.call(messages.ReadSource(uid, stored, offset, length, ticket.number))
+            return ticket
+
+    async def read_peer(self, member: Member, request: Get) -> Payload | Absent:
+        with self._least_busy() as lane, self._roster.watching(member):
+            if not lane:
+                return await read_peer(self._roster.client, member, request)
+            ticket = _Ticket(lane)
+            reply = await lane.channel.call(messages.ReadPeer(member, request, ticket.number))
+            return reply.message if isinstance(reply.message, Absent) else ticket
+
+    @contextlib.contextmanager
+    def _least_busy(self) -> Iterator[_Lane | None]:
+        """None for this process, which has the deciding to do as well, and so takes less the more lanes there are."""
+        lane = min(
+            (each for each in self._lanes if not each.channel.closed.done()), key=lambda each: each.busy, default=None
+        )
+        if lane and lane.busy > (self._busy + 1) * (len(self._lanes) + 1):
+            lane = None
+        self._count(lane, 1)
+        try:
+            yield lane
+        finally:
+            self._count(lane, -1)
+
+    def _count(self, lane: _Lane | None, more: int) -> None:
+        if lane:
+            lane.busy += more
+        else:
+            self._busy += more
+
+    async def _keep_one(self) -> None:
+        while True:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            lane = _Lane(Channel(ours, messages.FromLane, self._answer_peer))
+            try:
+                with theirs:
+                    process = run_child("stoker.cache_worker.filling.lane", [str(theirs.fileno())], [theirs.fileno()])
+                    await until_first(process, self._use(lane))
+            finally:
+                lane.channel.close()
+            log.warning("one of the worker's processes ended; starting it again")
+            await asyncio.sleep(_RESTART_SECONDS)
+
+    async def _use(self, lane: _Lane) -> None:
+        listener = [Descriptor(os.dup(self._listener.fileno()))] if self._listener else []
+        await lane.channel.call(self._identity, *listener)
+        lane.channel.notify(self._identity)  # it may have changed while the process started
+        self._lanes.append(lane)
+        try:
+            await asyncio.shield(lane.channel.closed)
+        finally:
+            self._lanes.remove(lane)

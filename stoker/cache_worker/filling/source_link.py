@@ -1,0 +1,91 @@
+"""A dataset's source, which is checked before it is used and replaced when its settings change."""
+
+import asyncio
+import contextlib
+import logging
+
+from stoker.api.errors import StokerError, Unavailable
+from stoker.api.source_config import SourceConfig
+from stoker.cache_worker.pacing import pauses
+from stoker.protocol.process import spawn
+from stoker.sources.base import Source
+from stoker.sources.merged import MergedSource
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 60
+_DRAIN_SECONDS = 120
+
+
+class SourceLink:
+    def __init__(self) -> None:
+        self.configs: tuple[SourceConfig, ...] = ()
+        self.identity = ""
+        self.problem: StokerError | None = None
+        """Why the source cannot be used yet."""
+        self.decided = asyncio.Event()
+        """Set once the first check of these settings has ended, either way."""
+        self._source: Source | None = None
+        self._usable = asyncio.Event()
+        self._checking: asyncio.Task[None] | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self._usable.is_set()
+
+    def configure(self, configs: tuple[SourceConfig, ...]) -> None:
+        if configs == self.configs:
+            return
+        if self._checking:
+            self._checking.cancel()
+        if self._source:
+            spawn(_close_later(self._source))
+        self.configs, self._source, self.identity, self.problem = configs, None, "", None
+        self._usable.clear()
+        try:
+            self._source = MergedSource(configs)
+        except StokerError as error:
+            self.problem = error
+            self.decided.set()
+            return
+        self.identity = self._source.identity
+        self.decided.clear()
+        self._checking = spawn(self._check(self._source))
+
+    async def get(self) -> Source:
+        if not self.usable:
+            await self.decided.wait()
+            if isinstance(self.problem, Unavailable):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._usable.wait(), _PATIENCE_SECONDS)
+            if not self.usable:
+                raise StokerError(str(self.problem or "the source has not answered yet"))
+        assert self._source
+        return self._source
+
+    async def close(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+        if self._source:
+            await self._source.close()
+
+    async def _check(self, source: Source) -> None:
+        for pause in pauses():
+            try:
+                await source.check()
+                break
+            except StokerError as error:
+                log.info("%s", error)
+                self.problem = error
+                self.decided.set()
+                await asyncio.sleep(pause)
+        self.problem = None
+        self._usable.set()
+        self.decided.set()
+
+
+async def _close_later(source: Source) -> None:
+    try:
+        await asyncio.sleep(_DRAIN_SECONDS)
+    finally:
+        await source.close()

@@ -1,0 +1,1 @@
+"""The other workers: who owns a block, and how they are asked."""

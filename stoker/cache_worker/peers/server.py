@@ -1,0 +1,111 @@
+"""Answering other workers. All of a worker's processes run one of these, on the same listening socket."""
+
+import asyncio
+import hmac
+import os
+import secrets
+import socket
+
+import msgspec
+from crc32c import crc32c
+
+from stoker.api.errors import PeerDown, StokerError, Unavailable
+from stoker.cache_worker.peers.wire import Wire, proof, split_address
+from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, FilePart
+from stoker.protocol.channel import Failed, Handler, Parcel, answer
+from stoker.protocol.peer_messages import Challenge, Data, Extent, Proof, Request
+from stoker.protocol.process import spawn
+
+_IDLE_TICKS = 120
+_SENDING = 24
+"""Large bodies in memory at once."""
+_SEND_SECONDS = 10
+_DECODER = msgspec.msgpack.Decoder(Request | Proof)
+
+
+def listen(address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        raise StokerError(f"cannot listen for peers at {address}: {os.strerror(error.errno or 0)}") from None
+
+
+class PeerServer:
+    def __init__(self, handler: Handler) -> None:
+        """The handler answers with `Extent` to have a file's bytes sent."""
+        self.name = self.secret = ""
+        self._handler = handler
+        self._sending = asyncio.Semaphore(_SENDING)
+
+    async def serve(self, listener: socket.socket) -> None:
+        serve_one = self._serve
+
+        class Accepted(Wire):
+            def connection_made(self, transport: asyncio.BaseTransport) -> None:
+                super().connection_made(transport)
+                spawn(serve_one(self))
+
+        server = await asyncio.get_running_loop().create_server(lambda: Accepted(_DECODER), sock=listener, backlog=4096)
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+
+    async def _serve(self, wire: Wire) -> None:
+        try:
+            if await self._admit(wire):
+                while True:
+                    await self._answer(wire, Parcel((await wire.receive(silent_ticks=_IDLE_TICKS)).message))
+        except (PeerDown, TimeoutError):
+            pass
+        finally:
+            wire.close()
+
+    async def _admit(self, wire: Wire) -> bool:
+        nonce = secrets.token_bytes(16)
+        wire.send(Challenge(nonce))
+        theirs = (await wire.receive()).message
+        if not isinstance(theirs, Proof):
+            return False
+        expected = proof(self.secret, "caller", self.name, nonce, theirs.nonce)
+        wire.trusted = bool(self.secret) and hmac.compare_digest(theirs.mac, expected)
+        wire.send(Proof(proof(self.secret, "callee", self.name, nonce, theirs.nonce) if wire.trusted else b""))
+        await asyncio.sleep(0)  # lets a refusal leave
+        return wire.trusted
+
+    async def _answer(self, wire: Wire, request: Parcel) -> None:
+        with wire.working():  # a disk that hangs after this is the worker's own silence
+            reply = await answer(self._handler, request)
+        if not isinstance(reply.message, Extent):
+            wire.send(reply.message)
+            return
+        part = FilePart(reply.descriptors[0], reply.message.offset, reply.message.length)
+        try:
+            if body := _read_at_once(part):
+                wire.send(Data(crc32c(body)), body)
+                return
+            async with self._sending:
+                wire.send(*await asyncio.to_thread(_read, part))
+                await asyncio.wait_for(wire.drained(), _SEND_SECONDS)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            wire.send(Failed(Unavailable.__name__, f"{self.name} cannot read its cache: {error}"))
+
+
+def _read_at_once(part: FilePart) -> bytearray | None:
+    """A small body that is in the page cache."""
+    if part.length >= WORTH_A_THREAD:
+        return None
+    body = bytearray(part.length)
+    try:
+        return body if os.preadv(part.file.fd, [body], part.offset, os.RWF_NOWAIT) == part.length else None
+    except OSError:
+        return None
+
+
+def _read(part: FilePart) -> tuple[Data, bytes]:
+    body = part.read()
+    return Data(crc32c(body)), body

@@ -1,0 +1,1 @@
+"""Fetching what has not been asked for yet."""

@@ -1,0 +1,16 @@
+"""What a mount needs of a dataset's names, whether they are a snapshot's or live."""
+
+from typing import Protocol
+
+from stoker.api.objects import Entry, File
+
+
+class Names(Protocol):
+    id: str
+
+    async def lookup(self, path: str) -> Entry | None: ...
+
+    async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]: ...
+
+    async def file(self, path: str, opened: bytes = b"") -> File | None:
+        """`opened` is the id that the caller already has, if any."""

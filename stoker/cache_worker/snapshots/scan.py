@@ -1,0 +1,74 @@
+"""Listing a whole source in parallel.
+
+Where keys come in order, the listing is flat and several cursors share the key range: that takes one request per
+thousand objects however they are nested. Any other source is walked directory by directory.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from stoker.cache_worker.snapshots.key_ranges import KeyRange
+from stoker.sources.base import Page, Source
+
+T = TypeVar("T")
+
+MAX_LISTINGS = 16
+_PAGES_BEFORE_SPLIT = 2
+
+
+class Persist(Protocol):
+    async def __call__(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Run a step until it succeeds."""
+
+
+async def by_key_range(
+    unscanned: list[KeyRange],
+    source: Callable[[], Awaitable[Source]],
+    add: Callable[[Page], Awaitable[None]],
+    persist: Persist,
+) -> None:
+    """`unscanned` shrinks as pages are added, so that the caller can tell at any moment what is known."""
+
+    async def follow(span: KeyRange) -> None:
+        first_seen, seen = "", 0
+        async with contextlib.aclosing((await source()).list_after(span.after)) as pages:
+            async for page in pages:
+                inside = [stored for stored in page.objects if stored.key in span]
+                await add(Page(inside, [], page.left_out))
+                if span.through is not None and page.objects and page.objects[-1].key >= span.through:
+                    break
+                if inside:
+                    span.after, first_seen, seen = inside[-1].key, first_seen or inside[0].key, seen + 1
+                if seen >= _PAGES_BEFORE_SPLIT and len(unscanned) < MAX_LISTINGS:
+                    if far := span.split(first_seen):
+                        unscanned.append(far)
+                        start(far)
+                    first_seen, seen = "", 0
+        unscanned.remove(span)
+
+    def start(span: KeyRange) -> None:
+        cursors.create_task(persist(lambda: follow(span)))
+
+    async with asyncio.TaskGroup() as cursors:
+        for span in unscanned:
+            start(span)
+
+
+async def by_directory(subdirectories: Callable[[str], Awaitable[list[str]]], persist: Persist) -> None:
+    waiting: asyncio.LifoQueue[str] = asyncio.LifoQueue()  # depth first, which keeps the queue short
+
+    async def walk() -> None:
+        while True:
+            for prefix in await persist(functools.partial(subdirectories, await waiting.get())):
+                waiting.put_nowait(prefix)
+            waiting.task_done()
+
+    waiting.put_nowait("")
+    async with asyncio.TaskGroup() as group:
+        walkers = [group.create_task(walk()) for _ in range(MAX_LISTINGS)]
+        await waiting.join()
+        for walker in walkers:
+            walker.cancel()

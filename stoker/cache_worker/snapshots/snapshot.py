@@ -1,0 +1,213 @@
+"""One snapshot, wherever its file is.
+
+Until it is sealed only its scanner lists, so the other workers pass their questions on, and all get the same first
+answer. Then they copy the file.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Self
+
+import msgspec
+
+from stoker.api.errors import NotFound, PeerDown, StokerError, Unavailable
+from stoker.api.objects import Entry, File
+from stoker.cache_worker.filling.source_link import SourceLink
+from stoker.cache_worker.pacing import pauses
+from stoker.cache_worker.peers.roster import Roster
+from stoker.cache_worker.peers.wire import Frame
+from stoker.cache_worker.snapshots.catalog_file import CatalogFile
+from stoker.cache_worker.snapshots.lister import Lister
+from stoker.cache_worker.tiers.cache import Cache
+from stoker.cache_worker.tiers.payload import Bytes
+from stoker.catalog.tree import Tree
+from stoker.protocol import peer_messages as peer
+from stoker.protocol.channel import Parcel, expect
+from stoker.protocol.peer_messages import SnapshotInfo
+from stoker.protocol.process import spawn
+from stoker.protocol.worker_messages import Found, ListDir, Listing, Lookup
+
+log = logging.getLogger(__name__)
+
+LOST_SECONDS = 20
+"""How long a snapshot's only holder may be away. A worker that restarts carries on with its scan."""
+_POLL_SECONDS = 0.1
+
+Question = Lookup | ListDir | peer.FindFile | peer.Describe | peer.ReadCatalog
+
+
+class Home(msgspec.Struct, frozen=True):
+    """What a dataset's snapshots share."""
+
+    uid: str
+    cache: Cache
+    link: SourceLink
+    roster: Roster
+    changed: Callable[[], None]
+
+
+class Snapshot:
+    def __init__(self, home: Home, known: Lister | SnapshotInfo) -> None:
+        self.sealed = asyncio.Event()
+        """Set once the finished file is on this node."""
+        self.lost = False
+        self._home = home
+        self._known = known
+        self._problem: StokerError | None = None
+        self._task: asyncio.Task[None] | None = None
+        self.id = self.info.id
+        if isinstance(known, Lister) and known.sealed:
+            self.sealed.set()
+
+    @classmethod
+    def begin(cls, home: Home, generation: str) -> Self:
+        file = CatalogFile.create(home.cache.tiers[-1], home.cache.shelves[-1], home.link.identity, generation)
+        return cls(home, Lister(file, home.link))
+
+    @property
+    def info(self) -> SnapshotInfo:
+        if not isinstance(lister := self._known, Lister):
+            return lister
+        summary = lister.tree.summary
+        return SnapshotInfo(
+            id=summary.snapshot,
+            source=summary.source,
+            generation=summary.generation,
+            started_ns=summary.started_ns,
+            sealed=lister.sealed,
+            files=summary.files,
+            total_bytes=summary.total_bytes,
+            file_size=lister.catalog.size,
+            holder=self._home.roster.me.name,
+        )
+
+    @property
+    def is_here(self) -> bool:
+        return isinstance(self._known, Lister)
+
+    @property
+    def tree(self) -> Tree:
+        assert isinstance(self._known, Lister)
+        return self._known.tree
+
+    @property
+    def problem(self) -> StokerError | None:
+        """Why it is not getting sealed."""
+        return self._known.problem if isinstance(self._known, Lister) else self._problem
+
+    async def complete(self) -> Tree:
+        """The whole tree, unless something holds it up."""
+        while not self.sealed.is_set():
+            if self.problem:
+                raise StokerError(f"cannot list the files: {self.problem}")
+            await asyncio.sleep(_POLL_SECONDS / 5)
+        return self.tree
+
+    def start(self) -> None:
+        if not self._task and not self.sealed.is_set():
+            self._task = spawn(self._finish())
+
+    def close(self) -> None:
+        self._problem = NotFound(f"snapshot {self.id} is gone")
+        if self._task:
+            self._task.cancel()
+        if isinstance(self._known, Lister):
+            self._known.problem = self._problem
+            self._known.close()
+
+    def remove(self) -> None:
+        self.close()
+        if isinstance(self._known, Lister):
+            self._known.catalog.remove()
+
+    async def lookup(self, path: str) -> Entry | None:
+        return expect(await self._ask(Lookup(path)), Found).entry
+
+    async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]:
+        return expect(await self._ask(ListDir(path, after, skip)), Listing).entries
+
+    async def file(self, path: str, opened: bytes = b"") -> File | None:
+        if isinstance(self._known, Lister):
+            return await self._known.file(path)
+        return expect(await self._ask(peer.FindFile(path)), peer.FoundFile).file
+
+    async def answer(self, question: Question) -> Parcel:
+        if not isinstance(lister := self._known, Lister):
+            raise NotFound(f"worker {self._home.roster.me.name} has no file of snapshot {self.id}")
+        match question:
+            case Lookup(path):
+                return Parcel(Found(await lister.lookup(path)))
+            case ListDir(path, after, skip):
+                return Parcel(Listing(await lister.list_dir(path, after, skip)))
+            case peer.FindFile(path):
+                return Parcel(peer.FoundFile(await lister.file(path)))
+            case peer.Describe():
+                return Parcel(peer.Described(self.info, str(lister.problem or "")))
+            case peer.ReadCatalog(block):
+                if not lister.sealed:
+                    raise Unavailable(f"snapshot {self.id} is still being listed")
+                part = lister.catalog.block(block)
+                return Parcel(peer.Extent(part.offset, part.length), [part.file])
+
+    async def _ask(self, question: Question) -> Parcel:
+        while not isinstance(self._known, Lister):
+            try:
+                return Parcel((await self._call(self._known.holder, question)).message)
+            except (PeerDown, NotFound):
+                if isinstance(self._problem, NotFound):
+                    raise self._problem from None
+                await asyncio.sleep(_POLL_SECONDS)  # until the holder is back, or another is found
+        return await self.answer(question)
+
+    async def _call(self, holder: str, question: Question) -> Frame:
+        if not (member := self._home.roster.named(holder)):
+            raise PeerDown(f"worker {holder} is no longer a member")
+        return await self._home.roster.call(member, peer.AskSnapshot(self._home.uid, self.id, question), None)
+
+    async def _finish(self) -> None:
+        if isinstance(self._known, Lister):
+            await self._known.scan()
+        else:
+            await self._follow()
+        if not self.lost:
+            self.sealed.set()
+        self._home.changed()
+
+    async def _follow(self) -> None:
+        seen, retries = time.monotonic(), pauses()
+        while time.monotonic() - seen < LOST_SECONDS:
+            pause = _POLL_SECONDS * 2
+            if info := await self._locate():
+                try:
+                    if info.sealed:
+                        return await self._copy(info)
+                except StokerError as error:
+                    self._problem, pause = (None, pause) if isinstance(error, PeerDown) else (error, next(retries))
+                seen = time.monotonic() + pause
+            await asyncio.sleep(pause)
+        log.warning("snapshot %s is lost with worker %s; its mounts move to the newest", self.id, self.info.holder)
+        self.lost = True
+        return None
+
+    async def _locate(self) -> SnapshotInfo | None:
+        roster = self._home.roster
+        for member in sorted(filter(roster.answers, roster.others), key=lambda each: each.name != self.info.holder):
+            try:
+                described = expect(Parcel((await self._call(member.name, peer.Describe())).message), peer.Described)
+            except StokerError:
+                continue
+            self._known = described.info
+            if not described.info.sealed:
+                self._problem = StokerError(described.problem) if described.problem else None
+            return described.info
+        return None
+
+    async def _copy(self, info: SnapshotInfo) -> None:
+        async def read(block: int) -> Bytes:
+            return Bytes((await self._call(info.holder, peer.ReadCatalog(block))).body)
+
+        cache = self._home.cache
+        file = await CatalogFile.copy(cache.tiers[-1], cache.shelves[-1], self.id, info.file_size, read)
+        self._known = Lister(file, self._home.link)

@@ -1,0 +1,1 @@
+"""This node's cache: its directories, their budgets, and what is evicted."""

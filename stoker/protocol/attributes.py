@@ -1,0 +1,35 @@
+"""The extended attributes through which any reader of a mount talks to its worker.
+
+A read-only mount refuses `setxattr`, so the arguments are in the name. A name can be asked twice, by a caller with a
+small buffer or by the kernel after a takeover, so whatever has an effect carries a TOKEN of the caller's choice. An
+errand goes on while its token is polled. Answers are the JSON of the types in `status`.
+
+This module imports nothing, as training code uses it.
+"""
+
+PREFIX = "user.stoker."
+MAX_NAME = 255
+
+STATUS = f"{PREFIX}status"
+"""`MountStatus`."""
+SNAPSHOTS = f"{PREFIX}snapshots"
+"""`SnapshotList`."""
+PRELOAD = f"{PREFIX}preload."
+"""TOKEN, on what to load: `PreloadProgress`."""
+FREE = f"{PREFIX}free."
+"""TOKEN, on what to evict: `Freed`."""
+REFRESH = f"{PREFIX}refresh."
+"""TOKEN: `Refreshed`."""
+DIFF = f"{PREFIX}diff."
+"""TOKEN.PAGE.OLD.NEW, on what to compare, with pages from 0 and an empty NEW for the newest: `DiffPage`."""
+
+ORDER = f"{PREFIX}order."
+"""TOKEN.HANDED.OFFSET.BYTES, on a directory: the next piece of an order, which is a stream of paths relative to that
+directory, each followed by `SEPARATOR`. OFFSET is where BYTES go in the stream. The reader has been given nothing past
+the offset HANDED, which is empty if that is not known. It never waits. The answer is opaque, and changes when the
+worker has lost its orders; the name alone, with nothing after it, only asks for the answer."""
+ORDER_STATE = f"{PREFIX}order-state."
+"""TOKEN: `OrderProgress`."""
+ORDER_END = f"{PREFIX}order-end."
+"""TOKEN: forgets the order. It never waits."""
+SEPARATOR = b"//"
