@@ -35,4 +35,5 @@ def preload(path: Annotated[Path, typer.Argument(readable=False, help="A mount, 
                 bar.update(task, description=files, total=state.total_bytes, completed=state.cached_bytes)
     if state.problem:
         raise StokerError(state.problem)
-    print(f"{state.files:,} files ({format_size(state.total_bytes)}) are cached")
+    where = ", spread over the cluster because they do not fit this node" if state.spread else ""
+    print(f"{state.files:,} files ({format_size(state.total_bytes)}) are cached{where}")

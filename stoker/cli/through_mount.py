@@ -2,14 +2,25 @@
 
 import errno
 import os
+import secrets
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from stoker.api.errors import BadInput, StokerError
+from stoker.protocol.status import Answer
 
 T = TypeVar("T")
+A = TypeVar("A", bound=Answer)
+
+_POLL_SECONDS = 0.1
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
 
 
 def ask(path: Path, attribute: str, kind: type[T]) -> T:
@@ -21,3 +32,28 @@ def ask(path: Path, attribute: str, kind: type[T]) -> T:
         if error.errno == errno.EIO:
             raise StokerError(f"the mount at {path} got no answer from its worker; its log says why") from None
         raise BadInput(f"{path}: {error.strerror}") from None
+
+
+def answer(path: Path, attribute: str, kind: type[A]) -> A:
+    found = ask(path, attribute, kind)
+    if found.problem:
+        raise StokerError(" ".join(found.problem.splitlines()))
+    return found
+
+
+def follow(path: Path, attribute: str, kind: type[A]) -> Iterator[A]:
+    """Each answer, up to the one that is done."""
+    while True:
+        found = answer(path, attribute, kind)
+        yield found
+        if found.done:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def run_errand(path: Path, prefix: str, kind: type[A]) -> A:
+    return next(found for found in follow(path, prefix + new_token(), kind) if found.done)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
