@@ -16,7 +16,7 @@ from stoker.protocol.status import Answer
 T = TypeVar("T")
 A = TypeVar("A", bound=Answer)
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 
 def new_token() -> str:
@@ -48,7 +48,7 @@ def follow(path: Path, attribute: str, kind: type[A]) -> Iterator[A]:
         yield found
         if found.done:
             return
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
 
 
 def run_errand(path: Path, prefix: str, kind: type[A]) -> A:

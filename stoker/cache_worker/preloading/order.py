@@ -1,8 +1,11 @@
 """An announced order as it arrives: a stream of paths in which a place is a byte offset. No I/O."""
 
+from stoker.api.quantities import MIB
 from stoker.protocol.attributes import SEPARATOR
 
 UNBOUNDED = 2**62
+MAX_BYTES = 256 * MIB
+"""Of paths that are announced and not yet reached, over all of a mount's orders."""
 
 
 class Order:

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from stoker.api.errors import StokerError
 from stoker.api.objects import File
@@ -57,7 +58,7 @@ class Window:
         self._overtaken: deque[_Slot] = deque()
         self._loads: set[asyncio.Task[None]] = set()
         self._counted = self._busy = False
-        self._advanced = self._searched = 0.0
+        self._advanced = self._searched = self.moved
         self._woken = asyncio.Event()
         self._task = spawn(self._run())
 
@@ -88,7 +89,8 @@ class Window:
         if now - max(self._advanced, self._searched) < _STUCK_SECONDS or not path.startswith(self._prefix):
             return None
         self._searched = now
-        waiting = next((at for at, slot in enumerate(self._next) if slot.file.id == file.id), None)
+        given = takewhile(lambda slot: slot.offset <= self.order.handed, self._next)
+        waiting = next((at for at, slot in enumerate(given) if slot.file.id == file.id), None)
         passed = self.order.skip_to(path.removeprefix(self._prefix).encode()) if waiting is None else 0
         if passed is not None:
             self._progress.skipped_files += passed + (len(self._next) if waiting is None else waiting)
@@ -143,7 +145,8 @@ class Window:
             self._count(not fits)
             slot = self._next[0]
             size = slot.file.stored.size
-            blocks = block_count(size) if fits else min(block_count(size), max(space.window // charge(BLOCK_SIZE), 1))
+            most = max(space.window // 2 // charge(BLOCK_SIZE), 1)  # leaves room for the start of the next file
+            blocks = block_count(size) if fits else min(block_count(size), most)
             cost = charge(min(size, blocks * BLOCK_SIZE))
             if not fits and self._slots and (self.pinned_bytes + cost > space.window or len(self._slots) >= MAX_FILES):
                 return

@@ -5,14 +5,12 @@ from collections.abc import Callable
 
 from stoker.api.errors import BadInput, NotFound
 from stoker.api.objects import File
-from stoker.api.quantities import MIB, format_size
-from stoker.cache_worker.preloading.order import UNBOUNDED
+from stoker.api.quantities import format_size
+from stoker.cache_worker.preloading.order import MAX_BYTES, UNBOUNDED
 from stoker.cache_worker.preloading.window import Window
 from stoker.protocol.status import OrderProgress
 
 MAX_ORDERS = 64
-MAX_BYTES = 256 * MIB
-"""Of paths that are announced and not yet reached, over all of a mount's orders."""
 _FORGOTTEN_SECONDS = 3600
 
 
