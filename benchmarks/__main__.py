@@ -15,10 +15,20 @@ from benchmarks.failure import RunFailed
 from benchmarks.machine import describe_machine, prepare_for_mounts, tidy_exit
 from benchmarks.options import Options, add_options
 from benchmarks.report import Report, Result
-from benchmarks.suites import epochs, hits, sidecar, start
+from benchmarks.suites import epochs, eviction, hits, members, model, order, peer, sidecar, spread, start
 
 PROGRAM = "python -m benchmarks"
-ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {"epochs": epochs.run, "hits": hits.run, "start": start.run}
+ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {
+    "epochs": epochs.run,
+    "hits": hits.run,
+    "start": start.run,
+    "order": order.run,
+    "eviction": eviction.run,
+    "model": model.run,
+    "spread": spread.run,
+    "members": members.run,
+    "peer": peer.run,
+}
 SUITES = ON_THIS_MACHINE | {"sidecar": sidecar.run}
 
 

@@ -18,6 +18,10 @@ class Options:
     large_files: int
     large_size: int
     random_reads: int
+    order_files: int
+    cache_files: int
+    model_size: int
+    peer_size: int
     rounds: int
     delay_ms: int
     engine: str
@@ -34,18 +38,23 @@ class Options:
 def add_options(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
         ("--files", 35_000, "epochs, start: images in the bucket"),
-        ("--epochs", 3, "epochs: passes over them"),
-        ("--loaders", LOADERS, "epochs: loader processes"),
+        ("--epochs", 3, "epochs, eviction: passes over them"),
+        ("--loaders", LOADERS, "epochs, order: loader processes"),
         ("--small-files", 10_000, "hits, sidecar: images"),
         ("--large-files", 8, "hits, sidecar: large files"),
         ("--random-reads", 200_000, "hits, sidecar: reads of 4 KiB in a pass"),
-        ("--rounds", 6, "hits, sidecar, start: repetitions"),
+        ("--order-files", 10_000, "order: images"),
+        ("--cache-files", 6_000, "eviction, spread, members: images"),
+        ("--rounds", 6, "hits, sidecar, start, peer: repetitions"),
         ("--delay-ms", round(DELAY * 1000), "how late the store answers"),
     ):
         parser.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (%(default)s)")
-    parser.add_argument(
-        "--large-size", type=_size, default="130Mi", metavar="SIZE", help="hits, sidecar: of a large file (%(default)s)"
-    )
+    for flag, size, meaning in (
+        ("--large-size", "130Mi", "hits, sidecar: of a large file"),
+        ("--model-size", "2Gi", "model: of the file"),
+        ("--peer-size", "1Gi", "peer: of the file"),
+    ):
+        parser.add_argument(flag, type=_size, default=size, metavar="SIZE", help=f"{meaning} (%(default)s)")
     parser.add_argument(
         "--engine", choices=("direct", "pyfuse3"), default="direct", help="of `stoker mount` (%(default)s)"
     )

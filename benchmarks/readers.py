@@ -21,6 +21,7 @@ from benchmarks.generated import Collection, images
 
 READERS = 2
 SEQUENTIAL, RANDOM, SMALL = "large sequential", "random 4 KiB", "small files"
+UNBUFFERED = "small files, buffering=0"
 _CHUNK, _PAGE = 1 << 20, 4096
 _TIMEOUT = 600
 
@@ -77,9 +78,9 @@ def read_at_random(reads: int, size: int, paths: list[str]) -> int:
     return done // _PAGE
 
 
-def read_whole(paths: list[str]) -> int:
+def read_whole(buffering: int, paths: list[str]) -> int:
     for path in paths:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=buffering) as file:
             file.read()
     return len(paths)
 
@@ -93,7 +94,8 @@ def measure(plan: Plan) -> list[Pass]:
     workloads: list[tuple[str, Collection, Reader]] = [
         (SEQUENTIAL, large, read_sequentially),
         (RANDOM, large, partial(read_at_random, plan.random_reads // READERS, plan.large_size)),
-        (SMALL, small, read_whole),
+        (SMALL, small, partial(read_whole, -1)),
+        (UNBUFFERED, small, partial(read_whole, 0)),
     ]
     passes = []
     for number in range(plan.rounds):
@@ -102,7 +104,7 @@ def measure(plan: Plan) -> list[Pass]:
                 paths = _files(Path(plan.mount if on_mount else plan.local, collection.name))
                 random.Random(number).shuffle(paths)
                 # Unread files have no pages, and opening them here would take the cost of a first open out of the pass.
-                if on_mount and (number or workload == RANDOM):
+                if on_mount and (number or workload in (RANDOM, UNBUFFERED)):
                     _drop_pages(paths)
                 # After the drop, which a kernel is free to pass on to the file behind a passthrough descriptor.
                 if not on_mount or plan.cache:

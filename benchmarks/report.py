@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Unit = Literal["%", "x", "s", "MiB", "MiB/s", "reads/s", "files/s", "requests", "GETs per file"]
+Unit = Literal["%", "x", "s", "MiB", "MiB/s", "reads/s", "files/s", "requests", "reads", "GETs per file"]
 _FORMATS: dict[Unit, str] = {"%": "{:.1f}%", "x": "{:.2f}x", "s": "{:.2f} s", "GETs per file": "{:.3f} GETs per file"}
 
 
@@ -17,12 +17,13 @@ class Figure(Struct, frozen=True):
 
 
 class Target(Struct, frozen=True):
-    bound: Literal["at least", "at most", "exactly"]
+    bound: Literal["at least", "at most", "under", "exactly"]
     figure: Figure
 
     def is_met(self, value: float) -> bool:
         wanted = self.figure.value
-        return {"at least": value >= wanted, "at most": value <= wanted, "exactly": value == wanted}[self.bound]
+        met = {"at least": value >= wanted, "at most": value <= wanted, "under": value < wanted}
+        return met.get(self.bound, value == wanted)
 
 
 class Row(Struct):

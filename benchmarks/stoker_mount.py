@@ -20,6 +20,7 @@ from benchmarks.programs import last_line, output_of
 from benchmarks.store.bucket import BUCKET
 from benchmarks.store.process import SlowStore
 from stoker.api.quantities import MIB
+from stoker.protocol import attributes
 from stoker.protocol.status import MountStatus
 
 _STOKER = [sys.executable, "-m", "stoker"]
@@ -37,7 +38,7 @@ class StokerMount:
     """On the monotonic clock, just before the command was."""
 
     def status(self) -> MountStatus:
-        return msgspec.json.decode(output_of([*_STOKER, "status", str(self.path), "--json"]), type=MountStatus)
+        return msgspec.json.decode(os.getxattr(self.path, attributes.STATUS), type=MountStatus)
 
     def preload(self) -> None:
         output_of([*_STOKER, "preload", str(self.path)], timeout=_LIFETIME)
@@ -52,22 +53,19 @@ def cache_size_for(data_bytes: int) -> int:
 def stoker_mount(store: SlowStore, scratch: Path, cache_size: int, engine: str = "direct") -> Iterator[StokerMount]:
     """The store's whole bucket, on an empty cache."""
     home = Path(tempfile.mkdtemp(dir=scratch))
+    options = ["--cache-dir", str(home / "cache"), "--cache-size", str(cache_size), "--engine", engine]
+    with mounted(store, home, f"s3://{BUCKET}", options) as mount:
+        yield mount
+
+
+@contextmanager
+def mounted(store: SlowStore, home: Path, source: str, options: list[str]) -> Iterator[StokerMount]:
     path, cache, log = home / "mount", home / "cache", home / "log"
     path.mkdir()
-    options = ["--cache-dir", str(cache), "--cache-size", str(cache_size), "--engine", engine]
     started = time.monotonic()
-    with log.open("wb") as output:
-        # In a session of its own, Ctrl-C reaches it only through us, after its readers have gone.
-        process = subprocess.Popen(
-            [*_STOKER, "mount", f"s3://{BUCKET}", str(path), *options],
-            env=store.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    process = start_stoker(store, ["mount", source, str(path), *options], log)
     # A call on an unanswered mount has no time-out of its own; it returns once the mount's processes are dead.
-    watchdog = threading.Timer(_LIFETIME, _kill_group, [process])
+    watchdog = threading.Timer(_LIFETIME, kill_group, [process])
     try:
         watchdog.start()
         while not _is_mounted(path):
@@ -79,23 +77,36 @@ def stoker_mount(store: SlowStore, scratch: Path, cache_size: int, engine: str =
         yield StokerMount(path, cache, process.pid, started)
     finally:
         watchdog.cancel()
-        _stop(process, path)
+        stop_stoker(process)
+        if _is_mounted(path):
+            output_of([*(["umount", "-l"] if os.geteuid() == 0 else ["fusermount3", "-uz"]), str(path)])
 
 
 def _is_mounted(path: Path) -> bool:
     return any(entry.path == path for entry in mount_table())
 
 
-def _stop(process: subprocess.Popen[bytes], path: Path) -> None:
+def start_stoker(store: SlowStore, arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
+    with log.open("wb") as output:
+        # In a session of its own, Ctrl-C reaches it only through us, after its readers have gone.
+        return subprocess.Popen(
+            [*_STOKER, *arguments],
+            env=store.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def stop_stoker(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_TIMEOUT)
-    _kill_group(process)
+    kill_group(process)
     process.wait(_STOP_TIMEOUT)
-    if _is_mounted(path):
-        output_of([*(["umount", "-l"] if os.geteuid() == 0 else ["fusermount3", "-uz"]), str(path)])
 
 
-def _kill_group(process: subprocess.Popen[bytes]) -> None:
+def kill_group(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

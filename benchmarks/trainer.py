@@ -1,4 +1,4 @@
-"""A simulated training script, which knows nothing of Stoker.
+"""A simulated training script, which knows nothing of Stoker but, if asked to, its sampler.
 
 It feeds its accelerator as PyTorch's DataLoader does with persistent workers: batches go to the loader processes in
 turn, each loader is two batches ahead, and batches are used in order. Loaders check every byte that they read.
@@ -8,14 +8,17 @@ import multiprocessing
 import random
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from multiprocessing.connection import Connection
 
 from benchmarks.failure import RunFailed
 from benchmarks.generated import Collection, ring
 from benchmarks.samples import Samples
+from stoker.client.torch import PrefetchSampler
 
 LOADERS = 4
 BATCH_FILES = 50
@@ -42,6 +45,7 @@ def train(
     epochs: int,
     loaders: int = LOADERS,
     after_epoch: Callable[[Epoch], object] = lambda _: None,
+    announce: bool = False,
 ) -> list[Epoch]:
     """The clock starts once the loaders are up, and stands still during `after_epoch`."""
     results = []
@@ -53,24 +57,30 @@ def train(
             raise RunFailed(f"the listing has {len(names)} files, {len(set(names))} distinct, not {expected.count}")
         for seed in range(epochs):
             random.Random(seed).shuffle(names)
-            busy_seconds = _run_epoch(names, pipes)
+            indices = range(len(names))
+            busy_seconds = _run_epoch(names, PrefetchSampler(indices, names) if announce else indices, pipes)
             results.append(Epoch(time.monotonic() - started, busy_seconds, listing_seconds))
             after_epoch(results[-1])
             started, listing_seconds = time.monotonic(), 0.0
     return results
 
 
-def _run_epoch(names: list[str], pipes: Sequence[Connection]) -> float:
-    batches = [names[at : at + BATCH_FILES] for at in range(0, len(names), BATCH_FILES)]
-    ahead = PREFETCH_BATCHES * len(pipes)
-    for number, batch in enumerate(batches[:ahead]):
-        pipes[number % len(pipes)].send(batch)
+def _run_epoch(names: list[str], sampler: Iterable[int], pipes: Sequence[Connection]) -> float:
+    indices = iter(sampler)
+    sent: deque[tuple[Connection, list[str]]] = deque()
+
+    def send_next(pipe: Connection) -> None:
+        if batch := [names[index] for index in islice(indices, BATCH_FILES)]:
+            pipe.send(batch)
+            sent.append((pipe, batch))
+
+    for pipe in [*pipes] * PREFETCH_BATCHES:
+        send_next(pipe)
     busy_seconds = 0.0
-    for number, batch in enumerate(batches):
-        pipe = pipes[number % len(pipes)]
+    while sent:
+        pipe, batch = sent.popleft()
         _wait_for(pipe)
-        if number + ahead < len(batches):
-            pipe.send(batches[number + ahead])
+        send_next(pipe)
         # Oversleeping counts as idle time, so a starved processor cannot flatter the result.
         step = BATCH_SECONDS * len(batch) / BATCH_FILES
         time.sleep(step)

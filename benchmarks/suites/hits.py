@@ -9,7 +9,7 @@ from benchmarks.failure import RunFailed
 from benchmarks.machine import scratch_folder
 from benchmarks.options import Options
 from benchmarks.programs import output_of
-from benchmarks.readers import RANDOM, READERS, SEQUENTIAL, SMALL, Pass, Plan, collections
+from benchmarks.readers import RANDOM, READERS, SEQUENTIAL, SMALL, UNBUFFERED, Pass, Plan, collections
 from benchmarks.report import Figure, Result, Row, Target, Unit
 from benchmarks.stoker_mount import cache_size_for, stoker_mount
 from benchmarks.store.process import slow_store
@@ -61,6 +61,9 @@ def hits_result(name: str, plan: Plan, readers_output: str, status: MountStatus,
         rows.append(Row(f"{workload}, first pass", Figure(first, unit), local, target if judge_first_pass else None))
         if later:
             rows.append(Row(f"{workload}, later passes", Figure(median(later), unit), local, target))
+    unbuffered = [each for each in passes if each.workload == UNBUFFERED]
+    on_mount, on_disk = (median(each.rate for each in unbuffered if each.on_mount is side) for side in (True, False))
+    rows.append(Row(f"{UNBUFFERED}, later passes", Figure(on_mount, "files/s"), Figure(on_disk, "files/s")))
     method = (
         f"{READERS} reader processes on {plan.large_files} files of {format_size(plan.large_size)} and "
         f"{plan.small_files:,} of 100-200 kB, preloaded; {plan.random_reads:,} random reads a pass. Medians of "
@@ -71,5 +74,6 @@ def hits_result(name: str, plan: Plan, readers_output: str, status: MountStatus,
     notes = [
         f"Engine `{status.engine}`; {status.passthrough_opens:,} of {status.hits:,} opens used passthrough.",
         f"During the timed passes the readers fetched {format_size(from_disk)} from disk.",
+        "Python's buffered `open()` adds an `isatty` ioctl, which on a mount is a second round trip to the server.",
     ]
     return Result(name=name, method=method, peer="Local disk", rows=rows, notes=notes)

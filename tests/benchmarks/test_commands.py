@@ -13,6 +13,7 @@ import pytest
 from benchmarks.programs import CHECKOUT
 
 TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
+TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi"
 
 needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
 
@@ -82,6 +83,7 @@ def test_epochs_counts_requests_for_each_epoch_and_memory_for_each_role(scratch)
 @needs_fuse
 def test_hits_judges_first_and_later_passes_of_each_workload(scratch):
     rows = benchmark(scratch, "hits", rounds=2)
+    assert rows.pop("small files, buffering=0, later passes")["met"] is None
     assert len(rows) == 6
     assert all(row["ratio"] > 0 and row["met"] is not None for row in rows.values())
 
@@ -90,6 +92,50 @@ def test_hits_judges_first_and_later_passes_of_each_workload(scratch):
 def test_start_times_stoker_and_a_bare_get(scratch):
     row = benchmark(scratch, "start", rounds=1)["start to first read"]
     assert min(row["measured"]["value"], row["peer"]["value"]) > 0.03
+
+
+def sides(row):
+    return row["measured"]["value"], row["peer"]["value"]
+
+
+@needs_fuse
+def test_order_runs_one_epoch_with_the_order_and_one_without(scratch):
+    rows = benchmark(scratch, "order", rounds=1)
+    assert all(0 < busy < 100 for busy in sides(rows["accelerator busy"]))
+    assert min(sides(rows["fetched, of the data"])) >= 1
+
+
+@needs_fuse
+def test_eviction_compares_the_two_policies(scratch):
+    epoch, lru = sides(benchmark(scratch, "eviction", rounds=1)["hit rate, epoch 2"])
+    assert 0 <= lru < epoch < 40
+
+
+@needs_fuse
+def test_model_counts_what_leaves_the_store(scratch):
+    assert sides(benchmark(scratch, "model", rounds=1)["left the store, of its size"]) == (1, 3)
+
+
+@needs_fuse
+def test_spread_counts_the_requests_of_the_second_epoch(scratch):
+    joined, apart = sides(benchmark(scratch, "spread", rounds=1)["store, epoch 2"])
+    assert joined < apart
+
+
+@needs_fuse
+def test_members_adds_a_worker_and_kills_one(scratch):
+    rows = benchmark(scratch, "members", rounds=1)
+    assert sides(rows["losing one: failed reads"]) == (0, 0)
+    for name in ("3 workers to 4: fetched again", "losing one: fetched again"):
+        assert rows[name]["measured"]["value"] < rows[name]["peer"]["value"]
+
+
+@needs_fuse
+def test_peer_is_judged_against_the_download_into_a_file(scratch):
+    saved, discarded = benchmark(scratch, "peer", rounds=1).values()
+    assert min(saved["ratio"], discarded["ratio"]) > 0
+    assert saved["met"] is not None
+    assert discarded["met"] is None
 
 
 @needs_fuse
