@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from stoker.cache_worker.tiers.payload import reuse_block_buffers
+from stoker.cache_worker.allocation import tune_allocation
 from stoker.cache_worker.worker import Worker
 from stoker.protocol.config import WorkerConfig
 from stoker.protocol.process import until_first
@@ -12,7 +12,7 @@ from stoker.protocol.process import until_first
 
 async def serve(configs: AsyncIterator[WorkerConfig], socket_path: Path, http: tuple[str | None, int] | None) -> None:
     os.umask(0o022)  # servers of any uid read the cache, through directories that only they are shown
-    reuse_block_buffers()
+    tune_allocation()
     worker = Worker(await anext(configs))
     work = [worker.run(socket_path, configs)]
     if http:

@@ -16,7 +16,15 @@ from stoker.api.source_config import SourceConfig
 from stoker.fuse_sidecar import mounting
 from stoker.fuse_sidecar.local_mount import LocalMount, MountOptions
 from stoker.protocol import process
-from stoker.protocol.config import MIN_REFRESH, MIN_TIER_SIZE, DatasetConfig, RuntimeConfig, TierConfig, WorkerConfig
+from stoker.protocol.config import (
+    MAX_PROCESSES,
+    MIN_REFRESH,
+    MIN_TIER_SIZE,
+    DatasetConfig,
+    RuntimeConfig,
+    TierConfig,
+    WorkerConfig,
+)
 from stoker.protocol.worker_messages import LIVE, Attach
 
 
@@ -40,6 +48,9 @@ def mount(
     ] = None,
     passthrough: Annotated[bool, typer.Option(help="Let the kernel read cache files by itself.")] = True,
     preload: Annotated[bool, typer.Option(help="Fill the cache in the background once cold reads begin.")] = True,
+    processes: Annotated[
+        int | None, typer.Option(min=1, max=MAX_PROCESSES, help="How many processes fetch. [default: 2]")
+    ] = None,
     snapshot: Annotated[str | None, typer.Option(help="Show this earlier snapshot; see `stoker snapshots`.")] = None,
     live: Annotated[bool, typer.Option("--live", help="Show changes in the source as they happen.")] = False,
     refresh: Annotated[str | None, typer.Option(help="How stale a --live mount may be. [default: 10s]")] = None,
@@ -55,12 +66,18 @@ def mount(
     target = _resolved(mountpoint)
     options = MountOptions(engine.value, os.geteuid() == 0 if allow_other is None else allow_other, passthrough)
     if worker:
-        if cache_dir or cache_size or refresh or not preload:
-            raise BadInput("with --worker, the cache, refresh and preloading are set in the worker's file")
+        if cache_dir or cache_size or processes or refresh or not preload:
+            raise BadInput("with --worker, the cache, processes, refresh and preloading are set in the worker's file")
         local = LocalMount(_resolved(worker), Attach(dataset=source.strip(), snapshot=shown), target, options)
     else:
-        config = _own_worker(source, target, cache_dir, cache_size or "10Gi", shown, _staleness(refresh, live), preload)
-        local = LocalMount(config, Attach(dataset=config.datasets[0].name, snapshot=shown), target, options)
+        source, folder = _normalised(source)
+        dataset = _dataset(source, shown, _staleness(refresh, live), preload)
+        cache = _resolved(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", dataset.uid))
+        _check_apart(target, cache, folder)
+        tier = TierConfig(path=str(cache), size=_size("10Gi" if cache_size is None else cache_size))
+        runtime = RuntimeConfig(tiers=(tier,), processes=processes or 2, keep_unlisted=True)
+        config = WorkerConfig(runtime=runtime, datasets=(dataset,))
+        local = LocalMount(config, Attach(dataset=dataset.name, snapshot=shown), target, options)
     process.run("keeper", local.run())
 
 
@@ -84,20 +101,18 @@ def _staleness(refresh: str | None, live: bool) -> float:
     return parse_duration(refresh)
 
 
-def _own_worker(
-    source: str, target: Path, cache_dir: Path | None, cache_size: str, snapshot: str, refresh: float, preload: bool
-) -> WorkerConfig:
-    size = parse_size(cache_size)
+def _size(text: str) -> int:
+    size = parse_size(text)
     if size < MIN_TIER_SIZE:
-        raise BadInput(f"--cache-size {cache_size} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
-    source, folder = _normalised(source)
-    uid = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
-    cache = _resolved(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", uid))
-    _check_apart(target, cache, folder)
+        raise BadInput(f"--cache-size {text} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
+    return size
+
+
+def _dataset(source: str, snapshot: str, refresh: float, preload: bool) -> DatasetConfig:
     earlier = snapshot not in ("", LIVE)
-    dataset = DatasetConfig(
+    return DatasetConfig(
         name=_shown(source),
-        uid=uid,
+        uid=hashlib.sha256(os.fsencode(source)).hexdigest()[:16],
         sources=(SourceConfig(uri=source, trusted=True),),
         generation=None if earlier else secrets.token_hex(8),
         consistency="Live" if snapshot == LIVE else "Snapshot",
@@ -105,8 +120,6 @@ def _own_worker(
         pinned_snapshots=(snapshot,) if earlier else (),
         preload="OnFirstRead" if preload else "Never",
     )
-    runtime = RuntimeConfig(tiers=(TierConfig(path=str(cache), size=size),), keep_unlisted=True)
-    return WorkerConfig(runtime=runtime, datasets=(dataset,))
 
 
 def _resolved(path: Path) -> Path:

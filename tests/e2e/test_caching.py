@@ -14,7 +14,7 @@ from tests.polling import until
 
 def test_a_cold_epoch_costs_one_get_per_file_and_a_warm_one_nothing(mount, s3, engine):
     files = fill(s3, 100, 20_000)
-    folder = mount(*engine)
+    folder = mount(*engine, "--processes", "1")  # each further one checks the source with a listing
     folder.sealed()
     with ThreadPoolExecutor(4) as loaders:
         list(loaders.map(lambda seed: epoch(folder, files, seed), range(4)))
@@ -211,7 +211,7 @@ def test_preload_loads_one_folder_and_says_so(mount, s3):
 
 def test_preload_says_what_did_not_fit_and_stops_there(mount, s3):
     fill(s3, 500, 100_000)
-    done = stoker("preload", mount("--cache-size", "5Mi").path)
+    done = stoker("preload", mount("--cache-size", "5Mi", "--processes", "1").path)
     assert done.returncode == 1
     assert "is not cached: it does not fit in the cache of 5Mi" in done.stderr
     assert s3.count("GET") < 250
@@ -228,7 +228,7 @@ def test_preload_names_an_object_that_fails(mount, s3):
 def test_a_reader_goes_ahead_of_a_preload_which_stops_with_its_command(mount, s3):
     files = fill(s3, 1000, 100)
     s3.fail("silence", op="GET", times=96)
-    folder = mount("--no-preload")
+    folder = mount("--no-preload", "--processes", "1")
     command = subprocess.Popen([*STOKER, "preload", folder.path], stderr=subprocess.DEVNULL)
     until(lambda: s3.count("GET") == 96)
     assert (folder / "train/0999").read_bytes() == files["train/0999"]

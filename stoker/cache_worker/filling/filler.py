@@ -20,7 +20,7 @@ from stoker.cache_worker.single_flight import SingleFlight
 from stoker.cache_worker.tiers.cache import Cache
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.payload import Payload, in_memory
-from stoker.protocol.cache_files import BLOCK_SIZE, block_length, block_name
+from stoker.protocol.cache_files import block_length, block_name
 from stoker.protocol.channel import Disconnected
 from stoker.protocol.config import Member
 from stoker.protocol.descriptor import Descriptor
@@ -68,7 +68,7 @@ class Filler:
             if located := self.cache.find(file, block):  # filled while this waited at the gate
                 return located
             payload = await self._ask(self.share.former_owners(file, block), file, block, urgency, fill=False)
-            payload = payload or await self._download(file, block)
+            payload = payload or await self._download(file, block, urgency)
             found = await self._store(file, block, payload, urgency, owned=bool(self.share.roster.me.weight))
             if isinstance(found, Located):
                 self.replication.offer(file, block)
@@ -91,7 +91,7 @@ class Filler:
         """For a block that was evicted as it arrived, or that the disk does not give back."""
 
         async def fetch() -> Descriptor:
-            return await in_memory(await self._download(file, block))
+            return await in_memory(await self._download(file, block, Urgency.DEMAND))
 
         async with self._lanes.source_gate.passage(Urgency.DEMAND, block_length(file.stored.size, block)):
             return await _despite_lanes(fetch)
@@ -127,16 +127,15 @@ class Filler:
             self.share.note_birth(member, reply.born)
         return None
 
-    async def _download(self, file: File, block: int) -> Payload:
-        length = block_length(file.stored.size, block)
+    async def _download(self, file: File, block: int, urgency: Urgency) -> Payload:
         try:
-            payload = await self._lanes.read_source(self.uid, self._link, file.stored, block * BLOCK_SIZE, length)
+            payload = await self._lanes.read_source(self.uid, self._link, file.stored, block, urgency)
         except AccessDenied as error:
             self.problem = error
             raise
         self.problem = None
         self.fetches += 1
-        self.fetched_bytes += length
+        self.fetched_bytes += block_length(file.stored.size, block)
         return payload
 
     async def _store(self, file: File, block: int, payload: Payload, urgency: Urgency, owned: bool) -> Found:

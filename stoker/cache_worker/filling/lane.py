@@ -9,11 +9,12 @@ import sys
 import msgspec
 
 from stoker.api.source_config import SourceConfig
+from stoker.cache_worker.allocation import tune_allocation
 from stoker.cache_worker.filling.lanes import read_peer
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.peers.client import PeerClient
 from stoker.cache_worker.peers.server import PeerServer
-from stoker.cache_worker.tiers.payload import Bytes, reuse_block_buffers
+from stoker.cache_worker.tiers.payload import Bytes
 from stoker.protocol import lane_messages as messages
 from stoker.protocol import process
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
@@ -72,7 +73,7 @@ class Lane:
 
 
 async def serve(fd: int) -> None:
-    reuse_block_buffers()
+    tune_allocation()
     lane = Lane(socket.socket(fileno=fd))
     try:
         await asyncio.shield(lane.channel.closed)

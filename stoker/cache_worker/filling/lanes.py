@@ -18,13 +18,13 @@ import msgspec
 from stoker.api.errors import PeerDown
 from stoker.api.objects import StoredObject
 from stoker.api.source_config import SourceConfig
-from stoker.cache_worker.filling.gate import Gate
+from stoker.cache_worker.filling.gate import Gate, Urgency
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.peers.client import PeerClient
 from stoker.cache_worker.peers.roster import PATIENCE_SECONDS, Roster
-from stoker.cache_worker.tiers.payload import Bytes, Payload, write_all
+from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, Bytes, Payload, write_all
 from stoker.protocol import lane_messages as messages
-from stoker.protocol.cache_files import block_length
+from stoker.protocol.cache_files import BLOCK_SIZE, block_length
 from stoker.protocol.channel import Channel, Handler, expect
 from stoker.protocol.children import run_child
 from stoker.protocol.config import Member, WorkerConfig
@@ -64,6 +64,10 @@ class _Lane:
         self.channel.notify(messages.Discard(tickets))
 
 
+def _busy(lane: _Lane) -> int:
+    return lane.busy
+
+
 class _Ticket:
     _numbers = itertools.count()
 
@@ -94,6 +98,10 @@ class Lanes:
         self._keepers: list[asyncio.Task[None]] = []
         self._lanes: list[_Lane] = []
         self._busy = 0
+        self._needed = asyncio.Event()
+        """A worker with no peers starts no lane until there is work for one, which keeps a mount's start short."""
+        if listener:
+            self._needed.set()
 
     def configure(self, config: WorkerConfig) -> None:
         processes = self.source_gate.width = self.peer_gate.width = config.runtime.processes
@@ -113,9 +121,11 @@ class Lanes:
             task.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    async def read_source(self, uid: str, link: SourceLink, stored: StoredObject, offset: int, length: int) -> Payload:
-        source = await link.get()
-        with self._least_busy() as lane:
+    async def read_source(
+        self, uid: str, link: SourceLink, stored: StoredObject, block: int, urgency: Urgency
+    ) -> Payload:
+        source, offset, length = await link.get(), block * BLOCK_SIZE, block_length(stored.size, block)
+        with self._least_busy(length, urgency) as lane:
             if not lane:
                 return Bytes(await source.read(stored, offset, length))
             if lane.sources.get(uid) is not link.configs:
@@ -127,7 +137,8 @@ class Lanes:
             return ticket
 
     async def read_peer(self, member: Member, request: Get) -> Payload | Absent:
-        with self._least_busy() as lane, self._roster.watching(member):
+        length = block_length(request.file.stored.size, request.block)
+        with self._least_busy(length, request.urgency) as lane, self._roster.watching(member):
             if not lane:
                 return await read_peer(self._roster.client, member, request)
             ticket = _Ticket(lane)
@@ -135,12 +146,14 @@ class Lanes:
             return reply.message if isinstance(reply.message, Absent) else ticket
 
     @contextlib.contextmanager
-    def _least_busy(self) -> Iterator[_Lane | None]:
-        """None for this process, which has the deciding to do as well, and so takes less the more lanes there are."""
-        lane = min(
-            (each for each in self._lanes if not each.channel.closed.done()), key=lambda each: each.busy, default=None
-        )
-        if lane and lane.busy > (self._busy + 1) * (len(self._lanes) + 1):
+    def _least_busy(self, length: int, urgency: int) -> Iterator[_Lane | None]:
+        """None for this process. It has the deciding to do, which for small blocks is work enough; but a reader who
+        waits is served fastest from here, where nothing queues."""
+        lane = min((each for each in self._lanes if not each.channel.closed.done()), key=_busy, default=None)
+        if urgency != Urgency.DEMAND:
+            self._needed.set()
+        shares = length >= WORTH_A_THREAD or urgency == Urgency.DEMAND
+        if lane and shares and lane.busy > self._busy * len(self._lanes):
             lane = None
         self._count(lane, 1)
         try:
@@ -155,6 +168,7 @@ class Lanes:
             self._busy += more
 
     async def _keep_one(self) -> None:
+        await self._needed.wait()
         while True:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             lane = _Lane(Channel(ours, messages.FromLane, self._answer_peer))

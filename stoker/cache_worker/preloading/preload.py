@@ -65,6 +65,9 @@ class Preload:
                         if self.stopped_by:
                             return
                         loads.create_task(self._load(file, block)).add_done_callback(lambda _: slots.release())
+                        # One start for each turn of the loop: when the processor is the limit, more in flight would
+                        # only make each turn longer, and a reader's miss takes a dozen turns.
+                        await asyncio.sleep(0)
 
     async def check(self) -> Tally:
         found, files = Tally(), paced(self._files())

@@ -1,15 +1,13 @@
 """A block's bytes on their way to a file. They may be in another process, so all that can be done is to write them."""
 
 import asyncio
-import ctypes
 import os
 from typing import NamedTuple, Protocol
 
-from stoker.api.quantities import KIB, MIB
+from stoker.api.quantities import KIB
 from stoker.protocol.descriptor import Descriptor
 
 WORTH_A_THREAD = 512 * KIB
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class Payload(Protocol):
@@ -45,14 +43,6 @@ def write_all(file: Descriptor, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.pwrite(file.fd, rest, offset + len(data) - len(rest)) :]
-
-
-def reuse_block_buffers() -> None:
-    """malloc would map and unmap each block's buffer, and faulting its pages in costs more than filling them."""
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 8 * MIB)
-    mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
-    mallopt(_M_ARENA_MAX, 1)
 
 
 async def in_memory(payload: Payload) -> Descriptor:
