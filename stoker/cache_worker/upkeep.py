@@ -78,11 +78,8 @@ class Upkeep:
         roster, config = self._share.roster, self._series.config
         if not self._swept or not self._wanted():
             return None
-        return (
-            tuple(filter(roster.answers, roster.placement.owners)),
-            config.cache.replicas,
-            self._filler.replication.missed,
-        )
+        answering = tuple(map(roster.answers, roster.placement.owners))
+        return roster.placement, answering, config.cache.replicas, self._filler.replication.missed
 
     def _contents(self) -> Hashable:
         if self._ledger_suffices():

@@ -122,7 +122,9 @@ def test_a_dead_or_frozen_owner_has_one_stand_in(cluster, s3, fault):
 def test_with_every_owner_gone_a_client_reads_the_store(cluster, s3):
     files = fill(s3, 20, 5000)
     (client,) = cluster.add(weight=0)
-    for node in cluster.start(2)[1:]:
+    owners = cluster.start(2)[1:]
+    until(lambda: client.status()["sealed"])
+    for node in owners:
         node.stop(signal.SIGKILL)
     epoch(client.mount(), files)
     assert client.status()["fetches"] == 20

@@ -5,6 +5,7 @@ Both are watched through the API: a mounted Secret lags by a minute, and the ope
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -90,7 +91,8 @@ async def watch_runtime(
     with contextlib.suppress(BadInput):
         config = read_config(saved)
     listen = _with_port("::" if ":" in pod_ip else "0.0.0.0")
-    if config and me in config.members:
+    # It may be of an earlier pod, which had another role or other folders.
+    if config and me in config.members and all(os.access(tier.path, os.W_OK) for tier in config.runtime.tiers):
         yield config
     else:
         config = None

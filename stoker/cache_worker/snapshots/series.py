@@ -21,13 +21,15 @@ class Series:
         self.config = config
         self.current: Snapshot | None = None
         self.lost: deque[str] = deque(maxlen=_LOST_REMEMBERED)
-        tier, shelf = home.cache.tiers[-1], home.cache.shelves[-1]
-        stored = [Snapshot(home, Lister(file, home.link)) for file in CatalogFile.stored(tier, shelf)]
-        self.snapshots = {snapshot.id: snapshot for snapshot in stored}
+        self.snapshots: dict[str, Snapshot] = {}
+        self.usage = Usage()
         self._on_drop = on_drop
-        self._path = shelf.home / "usage.json"
         self._saved = (0.0, set[str]())
-        self.usage = history.load(self._path)
+        for tier, shelf in zip(home.cache.tiers, home.cache.shelves, strict=True):  # any may have been the last once
+            self._path = shelf.home / "usage.json"
+            history.merge(self.usage, history.load(self._path), time.time())
+            for file in CatalogFile.stored(tier, shelf):
+                self.snapshots[file.tree.summary.snapshot] = Snapshot(home, Lister(file, home.link))
         self.settle()
 
     @property
