@@ -1,4 +1,4 @@
-"""The annotation by which a pod asks for Datasets: `NAME:/PATH`, separated by commas or lines."""
+"""The annotation by which a pod asks for Datasets: `NAME[@SNAPSHOT]:/PATH`, separated by commas or lines."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from itertools import permutations
 from pathlib import PurePosixPath
 
 from stoker.api.errors import BadInput
-from stoker.api.names import checked_name
+from stoker.api.names import checked_name, checked_snapshot
 
 MAX_MOUNTS = 16
 MAX_PATH = 1024
@@ -17,6 +17,12 @@ _EXAMPLE = "imagenet:/data"
 class DatasetMount:
     dataset: str
     path: PurePosixPath
+    snapshot: str = ""
+
+    @property
+    def view(self) -> str:
+        """`NAME` or `NAME@SNAPSHOT`. Mounts of the same view share their volumes."""
+        return f"{self.dataset}@{self.snapshot}" if self.snapshot else self.dataset
 
 
 def parse_mounts(text: str) -> list[DatasetMount]:
@@ -29,9 +35,7 @@ def parse_mounts(text: str) -> list[DatasetMount]:
     mounts = list(dict.fromkeys(map(_parse_entry, entries)))
     for outer, inner in permutations(mounts, 2):
         if inner.path.is_relative_to(outer.path):
-            raise BadInput(
-                f"{outer.dataset}:{outer.path} and {inner.dataset}:{inner.path} overlap: give each its own folder"
-            )
+            raise BadInput(f"{outer.view}:{outer.path} and {inner.view}:{inner.path} overlap: give each its own folder")
     return mounts
 
 
@@ -42,10 +46,11 @@ def _parse_entry(entry: str) -> DatasetMount:
         raise BadInput(f"{shown} is not NAME:/PATH: write it like {_EXAMPLE}, with commas between Datasets")
     if "/" in name:
         raise BadInput(f"{shown} must start with the bare name of a Dataset in the pod's namespace, like {_EXAMPLE}")
+    name, at, snapshot = (part.strip() for part in name.partition("@"))
     dataset, path = checked_name(name, "Dataset name"), paths[0]
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if not path.startswith("/") or not parts or ".." in parts or not path.isprintable():
         raise BadInput(f"{shown} needs an absolute path below / without '..', like {dataset}:/data")
     if len(path) > MAX_PATH:
         raise BadInput(f"the path of {dataset} is longer than {MAX_PATH} characters")
-    return DatasetMount(dataset, PurePosixPath("/", *parts))
+    return DatasetMount(dataset, PurePosixPath("/", *parts), checked_snapshot(snapshot) if at else "")

@@ -1,37 +1,35 @@
 """The CacheRuntime resource."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, WithJsonSchema, field_validator
+from pydantic import ConfigDict, Field
 
+from stoker.api.fields import Quantity, Size
 from stoker.api.names import MAX_RUNTIME_NAME
-from stoker.api.quantities import SIZE_PATTERN, parse_size
 from stoker.api.resource import AGE, MESSAGE, Column, Definition, Model, Status, rule
-
-_INT_OR_STRING = {"x-kubernetes-int-or-string": True}
-Quantity = Annotated[int | str, WithJsonSchema(_INT_OR_STRING)]
-_IS_SIZE = rule(f"type(self) == int || self.matches(r'{SIZE_PATTERN}')", "write a size like 500Gi or 2TB")
-Size = Annotated[int, WithJsonSchema({**_INT_OR_STRING, "maxLength": 32, **_IS_SIZE})]
 
 
 class Tier(Model):
-    medium: Literal["Disk"] = "Disk"
-    """What holds the cache."""
-    path: str = Field(
+    model_config = ConfigDict(
+        json_schema_extra=rule(
+            "self.medium == 'Memory' || has(self.path)", "a Disk tier needs a path, like /mnt/nvme/stoker"
+        )
+    )
+
+    medium: Literal["Disk", "Memory"] = "Disk"
+    """What holds the cache. Memory fills first, and its size is added to the worker's memory request and limit."""
+    path: str | None = Field(
+        None,
         max_length=1024,
         json_schema_extra=rule(
             "self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')",
             "write an absolute path below / without '..', like /mnt/nvme/stoker",
         ),
     )
-    """A folder on each node, made if missing. The cache goes in a subfolder named after the runtime."""
+    """A folder on each node, made if missing. The cache goes in a subfolder named after the runtime.
+    For Memory it must be on a tmpfs, and is /dev/shm/stoker unless given."""
     size: Size
     """The most that the cache may take on each node, such as 500Gi or 2TB."""
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _in_bytes(cls, size: str | int) -> int:
-        return parse_size(size)
 
 
 class Toleration(Model):
@@ -54,11 +52,31 @@ class Resources(Model):
     """The most that a worker may use, by resource name."""
 
 
-class CacheRuntimeSpec(Model):
-    tiers: list[Tier] = Field(min_length=1, max_length=1)
-    """Where each worker keeps its cache: exactly one tier."""
+class Clients(Model):
     node_selector: dict[str, str] = Field(default_factory=dict)
-    """The labels of the nodes that run a worker; all nodes if empty. Pods can mount only on these nodes."""
+    """The labels of the nodes that run a client; all if empty. Nodes that match the runtime's own never do."""
+    tolerations: list[Toleration] = Field(default_factory=list)
+    """The taints that clients tolerate."""
+    scratch: Size = Field("4Gi", validate_default=True)  # type: ignore[assignment]
+    """The most that a client keeps of what it reads, on its node's disk under /var/lib/stoker-scratch."""
+
+
+class CacheRuntimeSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rule(
+            "!has(self.clients) || (has(self.nodeSelector) && size(self.nodeSelector) > 0)",
+            "without a nodeSelector every node owns data, and none is left for clients",
+        )
+    )
+
+    tiers: list[Tier] = Field(min_length=1, max_length=16)
+    """Where each worker keeps its cache: memory, and a tier for each disk."""
+    processes: int = Field(1, ge=1, le=64)
+    """The number of processes with which each worker moves data."""
+    clients: Clients | None = None
+    """Nodes that can mount but own no data: they read from the other workers."""
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    """The labels of the nodes that own data; all nodes if empty. Pods can mount only there and on clients."""
     tolerations: list[Toleration] = Field(default_factory=list)
     """The taints that workers tolerate."""
     resources: Resources | None = None
@@ -67,11 +85,11 @@ class CacheRuntimeSpec(Model):
 
 class CacheRuntimeStatus(Status):
     workers: int | None = None
-    """The number of nodes that should run a worker."""
+    """The number of nodes that should run a worker, clients included."""
     ready_workers: int | None = None
     """The number of workers that answer."""
     capacity: str | None = None
-    """The cache size of the workers that answer, summed."""
+    """The cache size of the workers that answer, summed, without clients."""
     used: str | None = None
     """How much of `capacity` is taken."""
 

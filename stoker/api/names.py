@@ -15,12 +15,19 @@ DATASETS_ANNOTATION = f"{GROUP}/datasets"
 CSI_DRIVER = f"csi.{GROUP}"
 DATASET_ATTRIBUTE = "dataset"
 ROLE_ATTRIBUTE = "role"
+SNAPSHOT_ATTRIBUTE = "snapshot"
 
 RUN_DIR = PurePosixPath("/run/stoker")
 """On every node: one folder for each CacheRuntime whose worker runs there."""
 WORKER_SOCKET = "worker.sock"
+SAVED_CONFIG = "config.json"
+MEMORY_DIR = PurePosixPath("/dev/shm/stoker")
+"""Holds the memory tiers that name no path, in a folder for each CacheRuntime."""
+SCRATCH_DIR = PurePosixPath("/var/lib/stoker-scratch")
+"""Likewise, the caches of clients."""
 
 NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+SNAPSHOT_PATTERN = r"^[A-Za-z0-9][-A-Za-z0-9._]{0,63}$"
 MAX_NAME = 63
 MAX_RUNTIME_NAME = 40
 """A runtime's name is part of its pods' names, and of a socket's path."""
@@ -33,6 +40,13 @@ class VolumeRole(StrEnum):
     """The FUSE mount that its containers read."""
     CONTROL = "control"
     """The keeper's socket and the cache, for its sidecar alone."""
+
+
+def checked_snapshot(text: str) -> str:
+    """`text`, if it could be a snapshot's id. It is then safe as part of a file name."""
+    if not re.fullmatch(SNAPSHOT_PATTERN, text):
+        raise BadInput(f"{text[:80]!r} is not a snapshot's id: `kubectl get datasets` shows the newest")
+    return text
 
 
 def checked_name(text: str, what: str) -> str:

@@ -39,9 +39,13 @@ def rule(expression: str, message: str) -> Manifest:
     return {"x-kubernetes-validations": [{"rule": expression, "message": message}]}
 
 
+def rules(*several: Manifest) -> Manifest:
+    return {"x-kubernetes-validations": [each for one in several for each in one["x-kubernetes-validations"]]}
+
+
 class Condition(Model):
     type: str
-    """The aspect described: Ready."""
+    """The aspect described, such as Ready."""
     status: Literal["True", "False"]
     """Whether it holds."""
     reason: str

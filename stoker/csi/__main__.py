@@ -7,7 +7,9 @@ from pathlib import Path
 import grpc
 
 from stoker.api.names import CSI_DRIVER
+from stoker.csi.memory_tiers import MemoryTiers
 from stoker.csi.node import Node
+from stoker.csi.owners import ReadMetadata, read_from_cluster
 from stoker.csi.records import Records
 from stoker.csi.services import csi_services, registration_service
 from stoker.csi.volumes import Volumes
@@ -16,9 +18,9 @@ from stoker.protocol import process
 _GRACE_SECONDS = 1
 
 
-async def serve(node: Node, kubelet_dir: Path, ready_file: Path) -> None:
+async def serve(node: Node, kubelet_dir: Path, ready_file: Path, read_metadata: ReadMetadata) -> None:
     plugin_dir = kubelet_dir / "plugins" / CSI_DRIVER
-    volumes = Volumes(node, Records(plugin_dir / "mounts"))
+    volumes = Volumes(node, Records(plugin_dir / "mounts"), read_metadata)
     volumes.recover()
 
     ready_file.unlink(missing_ok=True)
@@ -34,7 +36,7 @@ async def serve(node: Node, kubelet_dir: Path, ready_file: Path) -> None:
     try:
         await registered.wait()
         ready_file.touch()
-        await asyncio.Event().wait()
+        await MemoryTiers(node).run()
     finally:
         for server in reversed(servers):
             await server.stop(_GRACE_SECONDS)
@@ -57,7 +59,7 @@ def main() -> None:
     parser.add_argument("--ready-file", required=True, type=Path, help="made once kubelet has accepted the plugin")
     arguments = parser.parse_args()
     node = Node(arguments.node, arguments.node_root)
-    process.run("node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file))
+    process.run("node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file, read_from_cluster))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class MountRecord(msgspec.Struct, kw_only=True, rename="camel"):
     format: Literal[1] = 1
     dataset: str
     snapshot: str
+    job: str = ""
     reader: str
     worker_socket: str
     cache_dirs: list[str]

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.api.errors import BadInput
-from stoker.api.names import DATASET_ATTRIBUTE, ROLE_ATTRIBUTE, VolumeRole, checked_name
+from stoker.api.names import (
+    DATASET_ATTRIBUTE,
+    ROLE_ATTRIBUTE,
+    SNAPSHOT_ATTRIBUTE,
+    VolumeRole,
+    checked_name,
+    checked_snapshot,
+)
 
 # kubelet sets the keys under this prefix, over any that the pod's author wrote. All other keys are the author's.
 _KUBELET = "csi.storage.k8s.io/"
@@ -17,19 +24,20 @@ class VolumeRequest:
     pod: str
     pod_uid: str
     dataset: str
+    snapshot: str
     role: VolumeRole
     target: Path
 
     @property
     def key(self) -> str:
-        """The same for the two volumes of one pod and Dataset, and safe as a file name."""
-        return f"{self.pod_uid}_{self.dataset}"
+        """The same for the two volumes of one pod, Dataset and named snapshot, and safe as a file name."""
+        return f"{self.pod_uid}_{self.dataset}" + (f"@{self.snapshot}" if self.snapshot else "")
 
 
 def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
-    known = (DATASET_ATTRIBUTE, ROLE_ATTRIBUTE)
+    known = (DATASET_ATTRIBUTE, ROLE_ATTRIBUTE, SNAPSHOT_ATTRIBUTE)
     if unknown := sorted(key for key in context if key not in known and not key.startswith(_KUBELET)):
-        raise BadInput(f"{unknown[0][:80]!r} is not a volume attribute: they are {' and '.join(known)}")
+        raise BadInput(f"{unknown[0][:80]!r} is not a volume attribute: they are {', '.join(known)}")
     try:
         role = VolumeRole(context.get(ROLE_ATTRIBUTE, ""))
     except ValueError:
@@ -43,6 +51,7 @@ def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
         pod=pod,
         pod_uid=checked_name(uid, "pod uid"),
         dataset=checked_name(context.get(DATASET_ATTRIBUTE, ""), "Dataset name"),
+        snapshot=checked_snapshot(context[SNAPSHOT_ATTRIBUTE]) if SNAPSHOT_ATTRIBUTE in context else "",
         role=role,
         target=target,
     )

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from stoker.api.errors import BadInput
 from stoker.api.names import VolumeRole
 from stoker.csi.node import Node
+from stoker.csi.owners import ReadMetadata, job_of
 from stoker.csi.records import MountRecord, Records
 from stoker.csi.volume_request import VolumeRequest
 from stoker.fuse_sidecar.keeper import Keeper
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Volumes:
-    def __init__(self, node: Node, disk: Records) -> None:
+    def __init__(self, node: Node, disk: Records, read_metadata: ReadMetadata) -> None:
+        self._read_metadata = read_metadata
         self._node = node
         self._disk = disk
         self._records: dict[str, MountRecord] = {}
@@ -75,10 +77,18 @@ class Volumes:
 
     async def _new_record(self, request: VolumeRequest) -> MountRecord:
         dataset, reader = f"{request.namespace}/{request.dataset}", f"{request.namespace}/{request.pod}"
-        socket, attached = await self._node.find_worker(Attach(dataset=dataset, snapshot="", reader=reader))
+        # A mount that names its snapshot must not decide that of its job's other mounts.
+        job = (
+            ""
+            if request.snapshot
+            else await job_of(self._read_metadata, request.namespace, request.pod, request.pod_uid)
+        )
+        attach = Attach(dataset=dataset, snapshot=request.snapshot, job=job, reader=reader)
+        socket, attached = await self._node.find_worker(attach)
         return MountRecord(
             dataset=dataset,
             snapshot=attached.snapshot,
+            job=job,
             reader=reader,
             worker_socket=str(socket),
             cache_dirs=list(attached.cache_dirs),
@@ -86,7 +96,7 @@ class Volumes:
 
     def _new_keeper(self, key: str) -> Keeper:
         record = self._records[key]
-        attach = Attach(dataset=record.dataset, snapshot=record.snapshot, reader=record.reader)
+        attach = Attach(dataset=record.dataset, snapshot=record.snapshot, job=record.job, reader=record.reader)
         return Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach)
 
     async def _mount_data(self, key: str, target: Path) -> None:

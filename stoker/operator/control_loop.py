@@ -11,11 +11,15 @@ import aiohttp
 from stoker.api.resource import Manifest, Status
 from stoker.operator import render
 from stoker.operator.installation import Installation
+from stoker.operator.job_status import has_expired, job_status
+from stoker.operator.jobs import JobState
 from stoker.operator.kube import ApiError, Kube, Ref
 from stoker.operator.polling import poll_workers
 from stoker.operator.reconcile import Declared, Reconciler
-from stoker.operator.status import Workers, dataset_status, runtime_status
+from stoker.operator.schedule import stamp
+from stoker.operator.status import Workers, dataset_status, lost_snapshot_events, runtime_status
 from stoker.protocol.config import RUNTIME_LABEL
+from stoker.protocol.status import DatasetStatus, Problem
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +67,48 @@ class ControlLoop:
     async def report(self, declared: Declared) -> None:
         pods = await self._kube.list(Ref("Pod", self._namespace), render.SELECTOR)
         daemon_sets = await self._kube.list(Ref("DaemonSet", self._namespace), render.SELECTOR)
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = stamp(datetime.now(UTC))
         workers: dict[str, Workers] = {}
         for name, runtime in declared.runtimes.items():
             wanted = sum(each["status"]["desiredNumberScheduled"] for each in _of_runtime(daemon_sets, name))
-            workers[name] = Workers(wanted, await poll_workers(self._session, _of_runtime(pods, name), runtime.token))
+            workers[name] = Workers(
+                wanted, await poll_workers(self._session, _of_runtime(pods, name), runtime.keys.token)
+            )
             await self._publish(runtime.resource, runtime_status(runtime, workers[name], now))
+        found: dict[tuple[str, str], tuple[dict[str, DatasetStatus], Problem | None]] = {}
         for dataset in declared.datasets:
-            its_workers = workers.get(dataset.runtime, Workers(0, {}))
-            await self._publish(dataset.resource, dataset_status(dataset, its_workers, now))
+            its_workers, ref = workers.get(dataset.runtime, Workers(0, {})), Ref.of(dataset.resource)
+            status = dataset_status(dataset, its_workers, now)
+            for event in lost_snapshot_events(dataset.resource, status, now):
+                await self._announce(event)
+            await self._publish(dataset.resource, status)
+            (ready,) = status.conditions
+            obstacle = Problem(reason="DatasetNotReady", message=f"Dataset {ref.name}: {ready.message}")
+            found[ref.namespace, ref.name] = its_workers.reports(dataset), None if ready.status == "True" else obstacle
+        for job in declared.jobs:
+            namespace, name = job.dataset
+            absent = Problem(
+                reason="DatasetNotFound", message=f"there is no Dataset {name!r} in namespace {namespace!r}"
+            )
+            await self._advance(job, *found.get(job.dataset, ({}, absent)))
+
+    async def _advance(self, job: JobState, reports: dict[str, DatasetStatus], obstacle: Problem | None) -> None:
+        now, told = datetime.now(UTC), job.config
+        if has_expired(job, now):
+            try:
+                await self._kube.delete(Ref.of(job.resource), job.resource["metadata"]["uid"])
+            except ApiError as error:
+                log.warning("%s could not be deleted: %s", Ref.of(job.resource).path, error)
+            return
+        await self._publish(job.resource, job_status(job, reports, obstacle, now))
+        if job.config != told:
+            self.wake()
+
+    async def _announce(self, event: Manifest) -> None:
+        try:
+            await self._kube.create(event)
+        except ApiError as error:
+            log.warning("An event was refused: %s", error)
 
     async def _publish(self, resource: Manifest, status: Status) -> None:
         manifest = status.manifest()

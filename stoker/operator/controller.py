@@ -15,6 +15,7 @@ from kubernetes.aio.config import load_incluster_config
 from stoker.api.cache_runtime import CACHE_RUNTIME
 from stoker.api.dataset import DATASET
 from stoker.api.names import GROUP, VERSION
+from stoker.api.preload_job import PRELOAD_JOB
 from stoker.operator.control_loop import ControlLoop
 from stoker.operator.installation import Installation
 from stoker.operator.kube import Kube
@@ -45,6 +46,7 @@ def _handlers(loop: ControlLoop) -> kopf.OperatorRegistry:
 
     @kopf.on.event(GROUP, VERSION, DATASET.plural, registry=registry)
     @kopf.on.event(GROUP, VERSION, CACHE_RUNTIME.plural, registry=registry)
+    @kopf.on.event(GROUP, VERSION, PRELOAD_JOB.plural, registry=registry)
     async def changed(event: kopf.RawEvent, meta: kopf.Meta, status: kopf.Status, **_: Any) -> None:
         # The loop's own writes to a status come back as events too.
         if event["type"] == "DELETED" or meta["generation"] != status.get("observedGeneration"):

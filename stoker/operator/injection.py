@@ -5,7 +5,14 @@ from pathlib import PurePosixPath
 
 from stoker.api.annotation import DatasetMount, parse_mounts
 from stoker.api.errors import BadInput
-from stoker.api.names import CSI_DRIVER, DATASET_ATTRIBUTE, DATASETS_ANNOTATION, ROLE_ATTRIBUTE, VolumeRole
+from stoker.api.names import (
+    CSI_DRIVER,
+    DATASET_ATTRIBUTE,
+    DATASETS_ANNOTATION,
+    ROLE_ATTRIBUTE,
+    SNAPSHOT_ATTRIBUTE,
+    VolumeRole,
+)
 from stoker.api.resource import Manifest
 from stoker.operator.installation import Installation
 
@@ -18,11 +25,11 @@ _SIDECAR_COMMAND = ("python", "-m", "stoker.fuse_sidecar")
 def inject(pod: Manifest, installation: Installation) -> Manifest:
     """The pod's new spec. Injecting twice changes nothing, except that containers added meanwhile get the mounts."""
     mounts = parse_mounts(pod["metadata"]["annotations"][DATASETS_ANNOTATION])
-    datasets = list(dict.fromkeys(mount.dataset for mount in mounts))
+    views = list(dict.fromkeys(mount.view for mount in mounts))
     spec: Manifest = copy.deepcopy(pod["spec"])
 
     earlier = {volume["name"] for volume in spec.get("volumes", []) if _is_injected(volume)}
-    volumes = [_volume(role, index, name) for index, name in enumerate(datasets) for role in VolumeRole]
+    volumes = [_volume(role, index, view) for index, view in enumerate(views) for role in VolumeRole]
     for volume in spec.get("volumes", []):
         if volume["name"] not in earlier and any(volume["name"] == ours["name"] for ours in volumes):
             raise BadInput(f"the pod has a volume named {volume['name']!r}, which Stoker needs: rename it")
@@ -36,11 +43,11 @@ def inject(pod: Manifest, installation: Installation) -> Manifest:
         if container["name"] == SIDECAR:
             raise BadInput(f"the pod has a container named {SIDECAR!r}, which Stoker needs: rename it")
         _check_free(container, mounts, earlier)
-        added = [_mount(VolumeRole.DATA, datasets.index(mount.dataset), mount.path) for mount in mounts]
+        added = [_mount(VolumeRole.DATA, views.index(mount.view), mount.path) for mount in mounts]
         container["volumeMounts"] = _replaced(container.get("volumeMounts", []), earlier, added)
 
     # It goes first: any container that has the mounts would hang on them until it serves.
-    spec["initContainers"] = [_serving(sidecar or _new_sidecar(installation), datasets, earlier), *others]
+    spec["initContainers"] = [_serving(sidecar or _new_sidecar(installation), views, earlier), *others]
     return spec
 
 
@@ -49,8 +56,8 @@ def _new_sidecar(installation: Installation) -> Manifest:
     return container | {"restartPolicy": "Always", "resources": installation.sidecar_resources}
 
 
-def _serving(sidecar: Manifest, datasets: list[str], earlier: set[str]) -> Manifest:
-    added = [_mount(VolumeRole.CONTROL, index, _CONTROL_ROOT / name) for index, name in enumerate(datasets)]
+def _serving(sidecar: Manifest, views: list[str], earlier: set[str]) -> Manifest:
+    added = [_mount(VolumeRole.CONTROL, index, _CONTROL_ROOT / view) for index, view in enumerate(views)]
     control_dirs = [mount["mountPath"] for mount in added]
     return sidecar | {
         "command": [*_SIDECAR_COMMAND, "supervise", *control_dirs],
@@ -85,8 +92,11 @@ def _volume_name(role: VolumeRole, index: int) -> str:
     return f"stoker-{role}-{index}"
 
 
-def _volume(role: VolumeRole, index: int, dataset: str) -> Manifest:
+def _volume(role: VolumeRole, index: int, view: str) -> Manifest:
+    dataset, _, snapshot = view.partition("@")
     attributes = {DATASET_ATTRIBUTE: dataset, ROLE_ATTRIBUTE: role.value}
+    if snapshot:
+        attributes[SNAPSHOT_ATTRIBUTE] = snapshot
     csi = {"driver": CSI_DRIVER, "readOnly": True, "volumeAttributes": attributes}
     return {"name": _volume_name(role, index), "csi": csi}
 

@@ -9,18 +9,18 @@ from urllib.parse import quote
 
 from kubernetes.aio.client import ApiClient
 
-from stoker.api.cache_runtime import CACHE_RUNTIME
-from stoker.api.dataset import DATASET
+from stoker.api.crds import DEFINITIONS
 from stoker.api.names import API_VERSION
 from stoker.api.resource import Manifest
 
 TIMEOUT = 20.0
 _APPLY = {"fieldManager": "stoker", "force": "true"}
 _COLLECTIONS = {
+    "Event": ("/api/v1", "events"),
     "Pod": ("/api/v1", "pods"),
     "Secret": ("/api/v1", "secrets"),
     "DaemonSet": ("/apis/apps/v1", "daemonsets"),
-    **{each.kind: (f"/apis/{API_VERSION}", each.plural) for each in (CACHE_RUNTIME, DATASET)},
+    **{each.kind: (f"/apis/{API_VERSION}", each.plural) for each in DEFINITIONS},
 }
 
 
@@ -30,6 +30,13 @@ class ApiError(Exception):
 
 class Missing(ApiError):
     pass
+
+
+class Conflict(ApiError):
+    pass
+
+
+_ERRORS: dict[int, type[ApiError]] = {HTTPStatus.NOT_FOUND: Missing, HTTPStatus.CONFLICT: Conflict}
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,12 @@ class Kube:
     async def apply(self, manifest: Manifest) -> Manifest:
         return await self._request("PATCH", Ref.of(manifest).path, _APPLY, manifest)
 
+    async def create(self, manifest: Manifest) -> None:
+        """Leaves one of that name as it is."""
+        ref = Ref.of(manifest)
+        with suppress(Conflict):
+            await self._request("POST", Ref(ref.kind, ref.namespace).path, body=manifest)
+
     async def apply_status(self, resource: Manifest, status: Manifest) -> None:
         # The uid keeps this status off a newer resource of the same name.
         identity = {key: value for key, value in resource["metadata"].items() if key in ("name", "namespace", "uid")}
@@ -73,9 +86,10 @@ class Kube:
         with suppress(Missing):
             await self._request("PATCH", f"{Ref.of(resource).path}/status", _APPLY, body)
 
-    async def delete(self, ref: Ref) -> None:
-        with suppress(Missing):
-            await self._request("DELETE", ref.path)
+    async def delete(self, ref: Ref, uid: str = "") -> None:
+        """With a uid, it spares a newer object of the same name."""
+        with suppress(Missing, Conflict):
+            await self._request("DELETE", ref.path, body={"preconditions": {"uid": uid}} if uid else None)
 
     async def _request(
         self, method: str, path: str, query: dict[str, str] | None = None, body: Manifest | None = None
@@ -97,4 +111,4 @@ class Kube:
         message = f"the API server answered {response.status}"
         with suppress(ValueError, KeyError):
             message = json.loads(text)["message"]
-        raise (Missing if response.status == HTTPStatus.NOT_FOUND else ApiError)(message)
+        raise _ERRORS.get(response.status, ApiError)(message)

@@ -1,35 +1,44 @@
-"""One pass from all CacheRuntimes and Datasets to the workers and their configuration.
+"""One pass from all CacheRuntimes, Datasets and PreloadJobs to the workers and their configuration.
 
 Each pass starts from fresh lists, so it needs no finalizers and cannot miss a deletion, even one made while the
 operator was down.
 """
 
 import base64
+import logging
 import secrets
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 
 from stoker.api.cache_runtime import CACHE_RUNTIME, CacheRuntimeSpec
 from stoker.api.dataset import DATASET, DatasetSpec, Source
 from stoker.api.errors import BadInput
+from stoker.api.preload_job import PRELOAD_JOB
 from stoker.api.quantities import KIB, format_size
 from stoker.api.resource import Manifest
-from stoker.operator import render
+from stoker.operator import daemon_sets, render
 from stoker.operator.children import Children
 from stoker.operator.installation import Installation
+from stoker.operator.jobs import JobState, admit, job_on_create, read_job
 from stoker.operator.kube import ApiError, Kube, Missing, Ref
-from stoker.protocol.config import RUNTIME_KEY, RuntimeConfig
+from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, DatasetConfig, JobConfig, RuntimeConfig
 from stoker.protocol.status import Problem
 
+log = logging.getLogger(__name__)
+
 MAX_CREDENTIALS = 64 * KIB
+
+T = TypeVar("T")
 
 
 @dataclass
 class RuntimeState:
     resource: Manifest
-    token: str = field(repr=False)
+    keys: render.Keys
     problem: Problem | None = None
 
 
@@ -39,6 +48,8 @@ class DatasetState:
     runtime: str = ""
     generation: str = ""
     problem: Problem | None = None
+    preload_job: str | None = None
+    """The one that `preload: OnCreate` has just made."""
 
 
 @dataclass
@@ -47,6 +58,7 @@ class Declared:
 
     runtimes: dict[str, RuntimeState]
     datasets: list[DatasetState]
+    jobs: list[JobState] = field(default_factory=list)
 
 
 class Reconciler:
@@ -60,39 +72,48 @@ class Reconciler:
         self._credentials = {}
         await self._children.load()
         runtimes = {
-            each["metadata"]["name"]: RuntimeState(each, self._token(each))
+            each["metadata"]["name"]: RuntimeState(each, self._keys(each))
             for each in await self._all(CACHE_RUNTIME.kind)
         }
-        datasets = [await self._dataset(each, runtimes) for each in await self._all(DATASET.kind)]
+        jobs = [read_job(each) for each in await self._all(PRELOAD_JOB.kind)]
+        jobs_of = defaultdict(list)
+        for job in jobs:
+            jobs_of[job.dataset].append(job)
+        datasets = [
+            await self._dataset(each, runtimes, admit(jobs_of[each["metadata"]["namespace"], each["metadata"]["name"]]))
+            for each in await self._all(DATASET.kind)
+        ]
         # A worker empties the cache of a Dataset that is missing from its configuration, so a new one starts last.
         for runtime in runtimes.values():
             await self._start_workers(runtime)
         await self._children.prune()
-        return Declared(runtimes, datasets)
+        return Declared(runtimes, datasets, jobs)
 
     async def _all(self, kind: str) -> list[Manifest]:
         return [each for each in await self._kube.list(Ref(kind)) if "deletionTimestamp" not in each["metadata"]]
 
-    def _token(self, runtime: Manifest) -> str:
-        if secret := self._children.keep("Secret", render.worker_name(runtime)):
-            with suppress(KeyError, msgspec.DecodeError):
-                config = msgspec.json.decode(base64.b64decode(secret["data"][RUNTIME_KEY]), type=RuntimeConfig)
-                if config.token:
-                    return config.token
-        return secrets.token_urlsafe(32)
+    def _keys(self, runtime: Manifest) -> render.Keys:
+        last = _stored(self._children.keep("Secret", render.worker_name(runtime)), RUNTIME_KEY, RuntimeConfig)
+        token, secret = (last.token, last.secret) if last else ("", "")
+        return render.Keys(token or secrets.token_urlsafe(32), secret or secrets.token_urlsafe(32))
 
     async def _start_workers(self, state: RuntimeState) -> None:
         runtime = state.resource
-        # A mistaken edit leaves the workers running as they were.
-        self._children.keep("DaemonSet", render.worker_name(runtime))
         try:
             spec = CacheRuntimeSpec.parse(runtime["spec"])
-            await self._children.ensure(render.worker_daemon_set(self._installation, runtime, spec))
-            await self._children.ensure(render.runtime_secret(self._installation, runtime, spec, state.token))
+            await self._children.ensure(daemon_sets.owners(self._installation, runtime, spec))
+            await self._children.ensure(render.runtime_secret(self._installation, runtime, spec, state.keys))
+            if clients := daemon_sets.clients(self._installation, runtime, spec):
+                await self._children.ensure(clients)
         except (BadInput, ApiError) as error:
             state.problem = _problem(error)
+            # A mistaken edit leaves the workers running as they were.
+            for name in (render.worker_name(runtime), render.client_name(runtime)):
+                self._children.keep("DaemonSet", name)
 
-    async def _dataset(self, dataset: Manifest, runtimes: dict[str, RuntimeState]) -> DatasetState:
+    async def _dataset(
+        self, dataset: Manifest, runtimes: dict[str, RuntimeState], jobs: tuple[JobConfig, ...]
+    ) -> DatasetState:
         state = DatasetState(dataset, runtime=dataset["spec"]["runtimes"][0])
         if state.runtime not in runtimes:
             message = f"there is no CacheRuntime {state.runtime!r}: `kubectl get cacheruntimes` lists them"
@@ -100,15 +121,32 @@ class Reconciler:
             return state
         runtime = runtimes[state.runtime].resource
         # The last good configuration stays, or a Secret being replaced would cost the cache and the running jobs.
-        self._children.keep("Secret", render.dataset_secret_name(runtime, dataset))
+        kept = self._children.keep("Secret", render.dataset_secret_name(runtime, dataset))
         try:
             spec = DatasetSpec.parse(dataset["spec"])
             state.generation = render.source_generation(spec)
             credentials = [await self._read_secret(dataset["metadata"]["namespace"], each) for each in spec.sources]
-            await self._children.ensure(render.dataset_secret(self._installation, runtime, dataset, spec, credentials))
+            config = render.dataset_config(dataset, spec, credentials, jobs)
+            await self._children.ensure(render.dataset_secret(self._installation, runtime, dataset, config))
         except (BadInput, ApiError, SecretNotFound) as error:
             state.problem = _problem(error)
+            # Jobs must still stop when they are suspended or deleted.
+            if (last := _stored(kept, DATASET_KEY, DatasetConfig)) and last.jobs != jobs:
+                config = msgspec.structs.replace(last, jobs=jobs)
+                with suppress(ApiError):
+                    await self._children.ensure(render.dataset_secret(self._installation, runtime, dataset, config))
+            return state
+        if spec.preload == "OnCreate" and "preloadJob" not in dataset.get("status", {}):
+            state.preload_job = await self._make_job(job_on_create(dataset))
         return state
+
+    async def _make_job(self, job: Manifest) -> str | None:
+        try:
+            await self._kube.create(job)
+        except ApiError as error:
+            log.warning("%s was refused, and will be tried again: %s", Ref.of(job).path, error)
+            return None
+        return Ref.of(job).name
 
     async def _read_secret(self, namespace: str, source: Source) -> dict[str, str]:
         if source.secret_ref is None:
@@ -124,6 +162,13 @@ class Reconciler:
 
 class SecretNotFound(Exception):
     pass
+
+
+def _stored(secret: Manifest | None, key: str, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(base64.b64decode(secret["data"][key]), type=kind) if secret else None
+    except (KeyError, msgspec.DecodeError):
+        return None
 
 
 def _problem(error: Exception) -> Problem:

@@ -1,4 +1,4 @@
-"""Pure functions from a CacheRuntime or a Dataset to the objects it needs in Stoker's namespace.
+"""Pure functions from a CacheRuntime or a Dataset to the Secrets it needs in Stoker's namespace.
 
 The runtime owns them all, as an owner cannot be in another namespace. So Kubernetes collects them when the runtime
 goes, and the operator removes a Dataset's Secret when it finds no Dataset for it.
@@ -6,41 +6,51 @@ goes, and the operator removes a Dataset's Secret when it finds no Dataset for i
 
 import base64
 import hashlib
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 import msgspec
 
 from stoker.api.cache_runtime import CacheRuntimeSpec
-from stoker.api.dataset import DatasetSpec
+from stoker.api.dataset import Cache, DatasetSpec
 from stoker.api.errors import BadInput
-from stoker.api.names import API_VERSION, RUN_DIR, WORKER_SOCKET
-from stoker.api.quantities import format_size
+from stoker.api.names import API_VERSION, MEMORY_DIR, SCRATCH_DIR
+from stoker.api.quantities import parse_duration
 from stoker.api.resource import Manifest
-from stoker.api.source_config import SourceConfig
+from stoker.api.source_config import SourceConfig, source_prefixes
 from stoker.operator.installation import Installation
 from stoker.protocol.config import (
     DATASET_KEY,
-    HTTP_PORT,
-    MIN_TIER_SIZE,
     RUNTIME_KEY,
     RUNTIME_LABEL,
+    CacheConfig,
     DatasetConfig,
+    JobConfig,
     RuntimeConfig,
     TierConfig,
 )
-from stoker.protocol.status import HEALTH_ROUTE
 
-_LABELS = {"app.kubernetes.io/name": "stoker", "app.kubernetes.io/component": "worker"}
-SELECTOR = ",".join([*(f"{key}={value}" for key, value in _LABELS.items()), RUNTIME_LABEL])
-"""Finds all that is rendered here, and the workers' pods."""
+COMPONENT_LABEL = "app.kubernetes.io/component"
+_LABELS = {"app.kubernetes.io/name": "stoker", COMPONENT_LABEL: "worker"}
+SELECTOR = f"app.kubernetes.io/name=stoker,{RUNTIME_LABEL}"
+"""Finds all that a runtime owns, and the pods of its workers and clients."""
 
-# No Dataset may use a node's identity, so the SDKs have no reason to look for one.
-_NO_NODE_IDENTITY = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1"}
+
+@dataclass(frozen=True)
+class Keys:
+    """A runtime's own. The token crosses the network in the clear, so peers prove another."""
+
+    token: str = field(repr=False)
+    secret: str = field(repr=False)
 
 
 def worker_name(runtime: Manifest) -> str:
     """The name of a runtime's DaemonSet, and of its Secret."""
     return f"stoker-worker-{runtime['metadata']['name']}"
+
+
+def client_name(runtime: Manifest) -> str:
+    return f"stoker-client-{runtime['metadata']['name']}"
 
 
 def dataset_secret_name(runtime: Manifest, dataset: Manifest) -> str:
@@ -49,93 +59,74 @@ def dataset_secret_name(runtime: Manifest, dataset: Manifest) -> str:
 
 def source_generation(spec: DatasetSpec) -> str:
     """Changes when the Dataset points at other data, and not with its credentials or policies."""
-    places = [(source.uri.rstrip("/"), (source.endpoint or "").rstrip("/")) for source in spec.sources]
+    prefixes = source_prefixes(source.path for source in spec.sources)
+    places = sorted(
+        (source.uri.rstrip("/"), (source.endpoint or "").rstrip("/"), prefix)
+        for source, prefix in zip(spec.sources, prefixes, strict=True)
+    )
     return hashlib.sha256(msgspec.json.encode(places)).hexdigest()[:16]
 
 
-def runtime_secret(installation: Installation, runtime: Manifest, spec: CacheRuntimeSpec, token: str) -> Manifest:
-    config = RuntimeConfig(tiers=_tiers(runtime, spec), token=token)
-    return _secret(_metadata(installation, runtime, worker_name(runtime)), RUNTIME_KEY, config)
+def runtime_secret(installation: Installation, runtime: Manifest, spec: CacheRuntimeSpec, keys: Keys) -> Manifest:
+    config = RuntimeConfig(
+        tiers=tiers(runtime, spec),
+        scratch=scratch(runtime, spec),
+        processes=spec.processes,
+        token=keys.token,
+        secret=keys.secret,
+    )
+    return _secret(child_metadata(installation, runtime, worker_name(runtime)), RUNTIME_KEY, config)
 
 
-def dataset_secret(
-    installation: Installation,
-    runtime: Manifest,
-    dataset: Manifest,
-    spec: DatasetSpec,
-    credentials: list[dict[str, str]],
-) -> Manifest:
+def dataset_config(
+    dataset: Manifest, spec: DatasetSpec, credentials: list[dict[str, str]], jobs: tuple[JobConfig, ...]
+) -> DatasetConfig:
     """`credentials` has an entry for each source."""
-    config = DatasetConfig(
+    cache = spec.cache or Cache()
+    return DatasetConfig(
         name="{namespace}/{name}".format_map(dataset["metadata"]),
         uid=dataset["metadata"]["uid"],
         sources=tuple(
-            SourceConfig(uri=source.uri, endpoint=source.endpoint, credentials=values, trusted=False)
+            SourceConfig(uri=source.uri, path=source.path, endpoint=source.endpoint, credentials=values, trusted=False)
             for source, values in zip(spec.sources, credentials, strict=True)
         ),
         generation=source_generation(spec),
-        preload=spec.preload,
-    )
-    return _secret(_metadata(installation, runtime, dataset_secret_name(runtime, dataset)), DATASET_KEY, config)
-
-
-def worker_daemon_set(installation: Installation, runtime: Manifest, spec: CacheRuntimeSpec) -> Manifest:
-    name = runtime["metadata"]["name"]
-    metadata = _metadata(installation, runtime, worker_name(runtime))
-    run_dir = RUN_DIR / name
-    node_paths = {"run": str(run_dir)} | {f"tier-{n}": tier.path for n, tier in enumerate(_tiers(runtime, spec))}
-    health = {"httpGet": {"path": HEALTH_ROUTE, "port": "http"}, "timeoutSeconds": 5}
-    # Root without capabilities, because kubelet makes host folders that only root can write.
-    container = installation.container("worker", user=0) | {
-        "command": ["python", "-m", "stoker.cache_worker"],
-        "args": [
-            *("--socket", str(run_dir / WORKER_SOCKET)),
-            *("--port", str(HTTP_PORT)),
-            *("--namespace", installation.namespace),
-            *("--runtime", name),
-            *("--saved-config", str(run_dir / "config.json")),
-        ],
-        "env": [{"name": key, "value": value} for key, value in _NO_NODE_IDENTITY.items()],
-        "ports": [{"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"}],
-        "startupProbe": health | {"periodSeconds": 1, "failureThreshold": 300},
-        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 6},
-        "resources": spec.resources.manifest() if spec.resources else {},
-        "volumeMounts": [{"name": key, "mountPath": path} for key, path in (node_paths | {"tmp": "/tmp"}).items()],
-    }
-    volumes = [{"name": key, "hostPath": {"path": at, "type": "DirectoryOrCreate"}} for key, at in node_paths.items()]
-    pod = {
-        "serviceAccountName": installation.worker_service_account,
-        "imagePullSecrets": installation.image_pull_secrets,
-        "enableServiceLinks": False,
-        "priorityClassName": "system-node-critical",
-        "nodeSelector": spec.node_selector,
-        "tolerations": [toleration.manifest() for toleration in spec.tolerations],
-        "containers": [container],
-        "volumes": [*volumes, {"name": "tmp", "emptyDir": {}}],
-    }
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "DaemonSet",
-        "metadata": metadata,
-        "spec": {
-            "selector": {"matchLabels": metadata["labels"]},
-            # A worker locks its cache directory, so the old one must go first.
-            "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "10%"}},
-            "template": {"metadata": {"labels": metadata["labels"]}, "spec": pod},
-        },
-    }
-
-
-def _tiers(runtime: Manifest, spec: CacheRuntimeSpec) -> tuple[TierConfig, ...]:
-    if any(tier.size < MIN_TIER_SIZE for tier in spec.tiers):
-        raise BadInput(f"a tier's size must be at least {format_size(MIN_TIER_SIZE)}: write it with a unit, like 500Gi")
-    name = runtime["metadata"]["name"]
-    return tuple(
-        TierConfig(path=str(PurePosixPath("/", tier.path.lstrip("/"), name)), size=tier.size) for tier in spec.tiers
+        consistency=spec.consistency,
+        refresh=parse_duration(spec.refresh) if spec.refresh else 0,
+        pinned_snapshots=tuple(spec.pinned_snapshots),
+        preload="Never" if spec.preload == "Never" else "OnFirstRead",
+        cache=CacheConfig(
+            replicas=cache.replicas,
+            quota=cache.quota or 0,
+            priority=cache.priority,
+            eviction=cache.eviction,
+            ttl=parse_duration(cache.ttl) if cache.ttl else 0,
+        ),
+        jobs=jobs,
     )
 
 
-def _metadata(installation: Installation, runtime: Manifest, name: str) -> Manifest:
+def dataset_secret(installation: Installation, runtime: Manifest, dataset: Manifest, config: DatasetConfig) -> Manifest:
+    return _secret(child_metadata(installation, runtime, dataset_secret_name(runtime, dataset)), DATASET_KEY, config)
+
+
+def tiers(runtime: Manifest, spec: CacheRuntimeSpec) -> tuple[TierConfig, ...]:
+    by_path: dict[PurePosixPath, TierConfig] = {}
+    for tier in spec.tiers:
+        folder = PurePosixPath("/", tier.path.lstrip("/")) if tier.path else MEMORY_DIR
+        if folder in by_path:
+            raise BadInput(f"two tiers are in {folder}: give each its own path")
+        by_path[folder] = TierConfig(path=str(folder / runtime["metadata"]["name"]), size=tier.size, medium=tier.medium)
+    return tuple(by_path.values())
+
+
+def scratch(runtime: Manifest, spec: CacheRuntimeSpec) -> TierConfig | None:
+    if not spec.clients:
+        return None
+    return TierConfig(path=str(SCRATCH_DIR / runtime["metadata"]["name"]), size=spec.clients.scratch)
+
+
+def child_metadata(installation: Installation, runtime: Manifest, name: str) -> Manifest:
     owner = {key: runtime["metadata"][key] for key in ("name", "uid")}
     return {
         "name": name,

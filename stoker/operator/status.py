@@ -1,9 +1,12 @@
 """Pure functions from what the workers report to the status of a resource."""
 
 from dataclasses import dataclass
+from hashlib import sha256
+from typing import Literal
 
 from stoker.api.cache_runtime import CacheRuntimeStatus
 from stoker.api.dataset import DatasetStatus, Phase
+from stoker.api.names import API_VERSION
 from stoker.api.quantities import format_size
 from stoker.api.resource import Condition, Manifest
 from stoker.operator.reconcile import DatasetState, RuntimeState
@@ -11,6 +14,7 @@ from stoker.protocol import status as reported
 from stoker.protocol.status import Problem
 
 MAX_MESSAGE = 1024
+LOST_SHOWN = 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,15 @@ class Workers:
     wanted: int
     answers: dict[str, reported.WorkerStatus]
     """By the name of the node."""
+
+    def reports(self, state: DatasetState) -> dict[str, reported.DatasetStatus]:
+        """What each says of this Dataset, as it is now declared."""
+        return {
+            node: report
+            for node, answer in self.answers.items()
+            for report in answer.datasets
+            if report.uid == state.resource["metadata"]["uid"] and report.generation == state.generation
+        }
 
 
 def runtime_status(state: RuntimeState, workers: Workers, now: str) -> CacheRuntimeStatus:
@@ -33,45 +46,82 @@ def runtime_status(state: RuntimeState, workers: Workers, now: str) -> CacheRunt
         conditions=[_ready(state.resource, now, problem)],
         workers=workers.wanted,
         ready_workers=len(answers),
-        capacity=format_size(sum(answer.cache_size for answer in answers)),
-        used=format_size(sum(answer.cache_used for answer in answers)),
+        capacity=format_size(sum(answer.cache_size for answer in answers if not answer.client)),
+        used=format_size(sum(answer.cache_used for answer in answers if not answer.client)),
     )
 
 
 def dataset_status(state: DatasetState, workers: Workers, now: str) -> DatasetStatus:
-    """Each worker caches by itself, so the figures are those of the fullest."""
-    metadata = state.resource["metadata"]
+    previous, reports = state.resource.get("status", {}), workers.reports(state)
+    lost = {
+        *previous.get("lostSnapshots", []),
+        *(each for report in reports.values() for each in report.lost_snapshots),
+    }
+    lasting = {
+        "observed_generation": state.resource["metadata"]["generation"],
+        "lost_snapshots": sorted(lost)[-LOST_SHOWN:] or None,
+        "preload_job": previous.get("preloadJob", state.preload_job),
+    }
+    return _measured(state, workers, reports, now).model_copy(update=lasting)
 
+
+def lost_snapshot_events(dataset: Manifest, status: DatasetStatus, now: str) -> list[Manifest]:
+    """For those that the stored status lacks. Each has a fixed name, so a second try makes no second event."""
+    about = {key: dataset["metadata"][key] for key in ("namespace", "name", "uid")}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {
+                "namespace": about["namespace"],
+                "name": f"{about['name']}.{sha256(snapshot.encode()).hexdigest()[:16]}",
+            },
+            "involvedObject": {"apiVersion": API_VERSION, "kind": dataset["kind"], **about},
+            "type": "Warning",
+            "reason": "SnapshotLost",
+            "message": f"the worker listing snapshot {snapshot} went away: pods that used it now see the newest",
+            "source": {"component": "stoker-operator"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        for snapshot in status.lost_snapshots or []
+        if snapshot not in dataset.get("status", {}).get("lostSnapshots", [])
+    ]
+
+
+def _measured(
+    state: DatasetState, workers: Workers, reports: dict[str, reported.DatasetStatus], now: str
+) -> DatasetStatus:
     def unusable(phase: Phase, problem: Problem) -> DatasetStatus:
-        conditions = [_ready(state.resource, now, problem)]
-        return DatasetStatus(observed_generation=metadata["generation"], conditions=conditions, phase=phase)
+        return DatasetStatus(conditions=[_ready(state.resource, now, problem)], phase=phase)
 
     if state.problem:
         return unusable("Failed", state.problem)
-    reports = {
-        node: report
-        for node, answer in workers.answers.items()
-        for report in answer.datasets
-        if report.uid == metadata["uid"] and report.generation == state.generation
-    }
     failures = [(node, report.problem) for node, report in reports.items() if report.problem]
     serving = [report for report in reports.values() if report.snapshot and not report.problem]
     if not serving:
         return unusable("Failed", failures[0][1]) if failures else unusable("Pending", _awaited(state, workers))
 
-    best = max(serving, key=lambda report: (report.sealed, report.cached_bytes, report.files))
+    # Ids sort by time. A worker that has not yet copied the listing knows of no keys left out.
+    newest = max(serving, key=lambda report: (report.sealed, report.snapshot, report.files, report.left_out_count))
+    owned = sum(report.owned_bytes for node, report in reports.items() if not workers.answers[node].client)
+    cached = min(owned, newest.total_bytes)
     notes = [f"fails on node {node}: {problem.message}" for node, problem in failures[:1]]
-    if best.left_out_count:
-        notes.append(f"keys left out because they cannot be file names: {best.left_out_count}")
+    notes += [f"the last refresh failed: {each.refresh_problem}" for each in reports.values() if each.refresh_problem][
+        :1
+    ]
+    if newest.left_out_count:
+        notes.append(f"keys left out because they cannot be file names: {newest.left_out_count}")
     return DatasetStatus(
-        observed_generation=metadata["generation"],
         conditions=[_ready(state.resource, now, None, note="; ".join(notes))],
-        phase="Ready" if best.sealed else "Scanning",
-        files=best.files,
-        total_bytes=best.total_bytes,
-        size=format_size(best.total_bytes),
-        cached_bytes=best.cached_bytes,
-        cached=f"{100 * best.cached_bytes // max(best.total_bytes, 1)}%",
+        phase="Ready" if newest.sealed else "Scanning",
+        snapshot=newest.snapshot,
+        files=newest.files,
+        total_bytes=newest.total_bytes,
+        size=format_size(newest.total_bytes),
+        cached_bytes=cached,
+        cached=f"{100 * cached // max(newest.total_bytes, 1)}%",
     )
 
 
@@ -83,14 +133,14 @@ def _awaited(state: DatasetState, workers: Workers) -> Problem:
 
 
 def _ready(resource: Manifest, now: str, problem: Problem | None, note: str = "") -> Condition:
-    condition = Condition(
-        type="Ready",
-        status="False" if problem else "True",
-        reason=problem.reason if problem else "Serving",
-        message=(problem.message if problem else note)[:MAX_MESSAGE],
-        last_transition_time=now,
-    )
+    if problem:
+        return condition(resource, "Ready", False, problem.reason, problem.message, now)
+    return condition(resource, "Ready", True, "Serving", note, now)
+
+
+def condition(resource: Manifest, kind: str, holds: bool, reason: str, message: str, now: str) -> Condition:
+    status: Literal["True", "False"] = "True" if holds else "False"
     for previous in resource.get("status", {}).get("conditions", []):
-        if (previous["type"], previous["status"]) == (condition.type, condition.status):
-            return condition.model_copy(update={"last_transition_time": previous["lastTransitionTime"]})
-    return condition
+        if (previous["type"], previous["status"]) == (kind, status):
+            now = previous["lastTransitionTime"]
+    return Condition(type=kind, status=status, reason=reason, message=message[:MAX_MESSAGE], last_transition_time=now)

@@ -23,6 +23,11 @@ def test_text_as_people_type_it_reads_like_clean_text(text):
     assert parsed(text) == [("imagenet", "/data"), ("ckpt", "/mnt/ckpt")]
 
 
+def test_a_name_may_carry_a_snapshot():
+    mounts = parse_mounts("a @ 20260101-120000-abc123 :/old, a:/new")
+    assert [(mount.dataset, mount.snapshot) for mount in mounts] == [("a", "20260101-120000-abc123"), ("a", "")]
+
+
 def test_paths_that_only_start_alike_do_not_overlap():
     assert parsed("a:/data,a:/data 2") == [("a", "/data"), ("a", "/data 2")]
 
@@ -35,6 +40,8 @@ def test_paths_that_only_start_alike_do_not_overlap():
         ("imagenet:/data:ro", "is not NAME:/PATH"),
         ("a:/a b:/b", "with commas between"),
         ("ImageNet:/data", "not a Dataset name"),
+        ("imagenet@:/data", "not a snapshot's id"),
+        ("imagenet@a@b:/data", "not a snapshot's id"),
         (":/data", "not a Dataset name"),
         ("a" * 64 + ":/data", "not a Dataset name"),
         ("team/imagenet:/data", "in the pod's namespace"),
@@ -56,8 +63,8 @@ def test_a_mistake_is_refused_with_its_cause(text, cause):
 @given(st.lists(st.sampled_from(["a", "b:", "a:/", ":", "/", ".", ",", " ", "\n"]) | st.text(max_size=2)).map("".join))
 def test_any_text_is_refused_in_one_line_or_reads_back_the_same(text):
     try:
-        mounts = parsed(text)
+        mounts = parse_mounts(text)
     except BadInput as error:
         assert len(str(error).splitlines()) == 1
     else:
-        assert parsed(",".join(f"{name}:{path}" for name, path in mounts)) == mounts
+        assert parse_mounts(",".join(f"{mount.view}:{mount.path}" for mount in mounts)) == mounts

@@ -39,7 +39,9 @@ def test_every_field_has_a_description_and_every_column_a_field(definition):
 def test_a_dataset_needs_only_a_uri():
     spec = Dataset.parse({"spec": {"sources": [{"uri": " s3://bucket/data\n"}]}}).spec
     assert spec.manifest() == {
-        "sources": [{"uri": "s3://bucket/data"}],
+        "sources": [{"uri": "s3://bucket/data", "path": "/"}],
+        "consistency": "Snapshot",
+        "pinnedSnapshots": [],
         "runtimes": ["default"],
         "preload": "OnFirstRead",
     }
@@ -48,6 +50,20 @@ def test_a_dataset_needs_only_a_uri():
 @pytest.mark.parametrize(("size", "expected"), [("10Gi", 10 << 30), ("10 GB", 10**10), (5_000_000, 5_000_000)])
 def test_a_tiers_size_is_read_as_people_write_it(size, expected):
     assert CacheRuntime.parse({"spec": {"tiers": [{"path": "/mnt", "size": size}]}}).spec.tiers[0].size == expected
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"refresh": "500ms"}, "refresh: '500ms' is too short"),
+        ({"cache": {"ttl": "0d"}}, "at least 1m"),
+        ({"cache": {"quota": 500}}, "at least 1Mi, with a unit"),
+        ({"sources": [{"uri": "s3://a", "path": "a/"}, {"uri": "s3://b", "path": " /a//b"}]}, "overlap"),
+    ],
+)
+def test_a_datasets_limits_are_checked_when_it_is_read(spec, cause):
+    with pytest.raises(BadInput, match=cause):
+        Dataset.parse({"spec": {"sources": [{"uri": "s3://a"}]} | spec})
 
 
 def test_a_mistake_is_one_line_that_names_the_field():

@@ -41,6 +41,8 @@ class Kubelet:
         self.records = self.directory / "plugins/csi.stoker.dev/mounts"
         self.cache = root / CACHE.lstrip("/")
         self.workers = []
+        self.metadata = {}
+        """What the API server holds, by path."""
         for folder in (self.directory / "plugins_registry", self.cache):
             folder.mkdir(parents=True)
 
@@ -49,7 +51,11 @@ class Kubelet:
         return self.workers[-1]
 
     async def start_plugin(self):
-        self._plugin = asyncio.create_task(serve(Node("node1", self.root, 0.5), self.directory, self.root / "ready"))
+        async def read(path):
+            return self.metadata.get(path)
+
+        node = Node("node1", self.root, 0.5)
+        self._plugin = asyncio.create_task(serve(node, self.directory, self.root / "ready", read))
         self._endpoint = self.directory / "plugins_registry/csi.stoker.dev-reg.sock"
         async with asyncio.timeout(10):
             while not self._endpoint.exists():

@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from stoker.api.errors import AccessDenied
+from stoker.csi.owners import Metadata, Owner
 from stoker.csi.proto import csi_pb2 as csi
 from stoker.fuse_sidecar.mounting import unmount
 from stoker.protocol import keeper_messages
@@ -108,6 +109,20 @@ async def test_a_restarted_plugin_keeps_the_snapshot_and_can_clean_up(kubelet, w
 
 
 @needs_root
+async def test_every_attach_names_the_job_unless_the_mount_names_its_snapshot(kubelet, worker):
+    owner = Owner("kubeflow.org/v1", "PyTorchJob", "train", "job-1", controller=True)
+    kubelet.metadata["/api/v1/namespaces/team/pods/train"] = Metadata("uid-1", [owner])
+    for volume in ("data", "control"):
+        await kubelet.publish(volume)
+    await kubelet.stop_plugin()
+    await kubelet.start_plugin()
+    await connect_as_server(kubelet)
+    await kubelet.publish("older", role="data", snapshot="older")
+    asked = [(attach.snapshot, attach.job) for attach in worker.attaches]
+    assert asked == [("", "job-1"), ("first", "job-1"), ("older", "")]
+
+
+@needs_root
 async def test_after_a_reboot_a_pod_starts_afresh(kubelet, worker):
     await kubelet.publish("data")
     await kubelet.stop_plugin()
@@ -163,6 +178,7 @@ async def test_a_pod_that_must_wait_is_told_why(kubelet):
         ({"dataset": "other-team/imagenet"}, "not a Dataset name"),
         ({"dataset": "imagenet\n"}, "not a Dataset name"),
         ({"namespace": "other-team"}, "'namespace' is not a volume attribute"),
+        ({"snapshot": "../x"}, "not a snapshot's id"),
         ({"role": "cache"}, "must be data or control"),
     ],
 )

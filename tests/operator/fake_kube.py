@@ -16,6 +16,8 @@ INSTALLATION = Installation(
     sidecar_resources={"requests": {"memory": "96Mi"}},
 )
 
+CREATED = "2026-01-01T00:00:00Z"
+
 
 class FakeKube:
     def __init__(self):
@@ -36,6 +38,9 @@ class FakeKube:
         source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
         return self.put("Dataset", name, "team", spec={"sources": [source], "runtimes": ["default"], **spec})
 
+    def put_job(self, name="warm", **spec):
+        return self.put("PreloadJob", name, "team", spec={"dataset": "imagenet", **spec})
+
     def put_secret(self, name, namespace="team", **values):
         data = {key: base64.b64encode(value).decode() for key, value in values.items()}
         return self.put("Secret", name, namespace, data=data)
@@ -44,7 +49,7 @@ class FakeKube:
         ref, number = Ref.of(manifest), next(self._numbers)
         old = self.objects.get(ref, {"metadata": {"uid": f"uid-{number}"}})
         stored = self.objects[ref] = copy.deepcopy(old | manifest)
-        stored["metadata"].update(uid=old["metadata"]["uid"], resourceVersion=str(number))
+        stored["metadata"].update(uid=old["metadata"]["uid"], resourceVersion=str(number), creationTimestamp=CREATED)
         if "spec" in stored:
             stored["metadata"]["generation"] = old["metadata"].get("generation", 0) + 1
         if ref.kind == "DaemonSet":
@@ -62,7 +67,7 @@ class FakeKube:
             copy.deepcopy(manifest)
             for ref, manifest in self.objects.items()
             if ref.kind == collection.kind and collection.namespace in ("", ref.namespace)
-            for labels in [manifest["metadata"]["labels"]]
+            for labels in [manifest["metadata"].get("labels", {})]
             if all(key in labels and value in ("", labels[key]) for key, _, value in terms)
         ]
 
@@ -72,10 +77,14 @@ class FakeKube:
         self.writes.append(Ref.of(manifest))
         return self._store(manifest)
 
+    async def create(self, manifest):
+        if Ref.of(manifest) not in self.objects:
+            await self.apply(manifest)
+
     async def apply_status(self, resource, status):
         self.writes.append(Ref.of(resource))
         self.objects[Ref.of(resource)]["status"] = copy.deepcopy(status)
 
-    async def delete(self, ref):
+    async def delete(self, ref, uid=""):
         self.writes.append(ref)
         del self.objects[ref]

@@ -31,6 +31,12 @@ def test_containers_get_the_data_and_only_the_sidecar_the_control_volumes():
     assert (sidecar["restartPolicy"], sidecar["resources"]) == ("Always", INSTALLATION.sidecar_resources)
 
 
+def test_two_snapshots_of_one_dataset_get_volumes_of_their_own():
+    spec = injected("a@old:/x,a:/y")
+    assert [each["csi"]["volumeAttributes"].get("snapshot") for each in spec["volumes"]] == ["old", "old", None, None]
+    assert list(seen_by(spec, "stoker")) == ["/stoker/a@old", "/stoker/a"]
+
+
 def test_what_the_pod_had_is_kept_known_or_not():
     mount, volume = {"name": "scratch", "mountPath": "/tmp"}, {"name": "scratch", "futureSource": {}}
     spec = injected(containers=[{"name": "train", "future": 1, "volumeMounts": [mount]}], volumes=[volume], novel=2)

@@ -6,7 +6,7 @@ import pytest
 from stoker.operator.control_loop import ControlLoop
 from stoker.operator.kube import Ref
 from stoker.operator.reconcile import MAX_CREDENTIALS, Reconciler
-from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, DatasetConfig, RuntimeConfig, TierConfig
+from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, CacheConfig, DatasetConfig, RuntimeConfig, TierConfig
 from tests.operator.fake_kube import INSTALLATION, FakeKube
 
 WORKERS = Ref("DaemonSet", "stoker-system", "stoker-worker-default")
@@ -62,6 +62,75 @@ async def test_a_runtime_becomes_workers_with_a_folder_of_their_own(kube, reconc
     assert on_node.items() <= {(each["name"], each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
 
 
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        ({}, {"requests": {"memory": str(1 << 30)}}),
+        ({"limits": {"memory": "1Gi"}}, {"limits": {"memory": str(2 << 30)}}),
+        (
+            {"requests": {"memory": 5}, "limits": {"memory": "1Gi"}},
+            {"requests": {"memory": str(5 + (1 << 30))}, "limits": {"memory": str(2 << 30)}},
+        ),
+    ],
+)
+async def test_a_memory_tier_is_counted_in_the_workers_resources(kube, reconciler, resources, expected):
+    kube.put_runtime(tiers=[{"medium": "Memory", "size": "1Gi"}, {"path": "/a", "size": "9Gi"}], resources=resources)
+    await reconciler.reconcile()
+    assert kube.objects[WORKERS]["spec"]["template"]["spec"]["containers"][0]["resources"] == expected
+    assert [tier.path for tier in configs(kube, RUNTIME_KEY, RuntimeConfig)[0].tiers] == [
+        "/dev/shm/stoker/default",
+        "/a/default",
+    ]
+
+
+async def test_two_tiers_cannot_share_a_folder(kube, reconciler):
+    kube.put_runtime(tiers=[{"path": "/a/", "size": "1Gi"}, {"path": "//a", "size": "1Gi"}])
+    assert "two tiers are in /a" in (await reconciler.reconcile()).runtimes["default"].problem.message
+
+
+async def test_clients_have_a_daemon_set_apart_from_the_owners_while_they_are_wanted(kube, reconciler):
+    kube.put_runtime(nodeSelector={"pool": "gpu"}, clients={"scratch": "2 GB"})
+    await reconciler.reconcile()
+    ref = Ref("DaemonSet", "stoker-system", "stoker-client-default")
+    owners, clients = (kube.objects[each]["spec"] for each in (WORKERS, ref))
+    for one, other in ((owners, clients), (clients, owners)):
+        assert not one["selector"]["matchLabels"].items() <= other["template"]["metadata"]["labels"].items()
+    assert "--client" in clients["template"]["spec"]["containers"][0]["args"]
+    assert configs(kube, RUNTIME_KEY, RuntimeConfig)[0].scratch.size == 2 * 10**9
+    kube.put_runtime()
+    await reconciler.reconcile()
+    assert ref not in kube.objects
+
+
+async def test_a_datasets_policies_reach_the_workers(kube, reconciler):
+    cache = {"replicas": 2, "quota": "10GB", "priority": -1, "eviction": "LRU", "ttl": "1h 30m"}
+    kube.put_dataset(consistency="Live", refresh=" 2m", pinnedSnapshots=["s1"], cache=cache)
+    await reconciler.reconcile()
+    (config,) = configs(kube)
+    assert (config.consistency, config.refresh, config.pinned_snapshots) == ("Live", 120, ("s1",))
+    assert config.cache == CacheConfig(replicas=2, quota=10**10, priority=-1, eviction="LRU", ttl=5400)
+
+
+async def test_on_create_makes_one_job_once(kube, reconciler):
+    dataset = kube.put_dataset(preload="OnCreate")
+    await reconciler.reconcile()
+    await ControlLoop(kube, None, INSTALLATION).report(await reconciler.reconcile())
+    (ref,) = (ref for ref in kube.objects if ref.kind == "PreloadJob")
+    assert kube.objects.pop(ref)["metadata"]["ownerReferences"][0]["uid"] == dataset["metadata"]["uid"]
+    await Reconciler(kube, INSTALLATION).reconcile()
+    assert ref not in kube.objects
+
+
+async def test_a_deleted_job_stops_even_while_its_datasets_secret_is_missing(kube, reconciler):
+    job = kube.put_job()
+    await ControlLoop(kube, None, INSTALLATION).report(await reconciler.reconcile())
+    await reconciler.reconcile()
+    assert [each.uid for each in configs(kube)[0].jobs] == [job["metadata"]["uid"]]
+    del kube.objects[Ref.of(job)], kube.objects[Ref("Secret", "team", "keys")]
+    await reconciler.reconcile()
+    assert configs(kube)[0].jobs == ()
+
+
 async def test_nothing_is_written_while_nothing_changes(kube, reconciler):
     loop = ControlLoop(kube, None, INSTALLATION)
     await loop.report(await reconciler.reconcile())
@@ -80,7 +149,8 @@ async def test_the_token_is_random_and_outlives_the_operator(kube, reconciler):
     await Reconciler(kube, INSTALLATION).reconcile()
     default, other = configs(kube, RUNTIME_KEY, RuntimeConfig)
     assert before.token == default.token != other.token
-    assert len(other.token) >= 32
+    assert before.secret == default.secret not in (other.secret, default.token)
+    assert min(len(other.token), len(other.secret)) >= 32
 
 
 async def test_only_a_new_source_changes_the_generation(kube, reconciler):

@@ -6,10 +6,11 @@ from aiohttp.test_utils import TestServer as Server
 
 from stoker.operator.polling import poll_workers
 from stoker.operator.reconcile import DatasetState, RuntimeState
-from stoker.operator.status import Workers, dataset_status, runtime_status
+from stoker.operator.render import Keys
+from stoker.operator.status import Workers, dataset_status, lost_snapshot_events, runtime_status
 from stoker.protocol.status import STATUS_ROUTE, DatasetStatus, Problem, WorkerStatus
 
-RESOURCE = {"metadata": {"uid": "u1", "generation": 3}}
+RESOURCE = {"metadata": {"namespace": "team", "name": "data", "uid": "u1", "generation": 3}, "kind": "Dataset"}
 DENIED = Problem(reason="AccessDenied", message="the store refused the keys")
 
 
@@ -27,8 +28,10 @@ def status_of(*answers, resource=RESOURCE, now="then"):
     return dataset_status(DatasetState(resource, "default", "g1"), nodes(*answers), now)
 
 
-def test_the_figures_are_the_fullest_workers_and_rounded_down():
-    status = status_of(worker(cached_bytes=100), worker(cached_bytes=2047), worker(sealed=False, files=2))
+def test_the_owners_bytes_are_summed_and_rounded_down():
+    status = status_of(
+        worker(cached_bytes=2048, owned_bytes=100), worker(owned_bytes=1947), worker(sealed=False, files=2)
+    )
     assert (status.phase, status.files, status.size, status.cached) == ("Ready", 10, "2Ki", "99%")
     assert status.observed_generation == 3
 
@@ -56,6 +59,19 @@ def test_a_failure_on_one_node_and_keys_left_out_are_told_while_the_rest_serves(
     assert ready.message.startswith("fails on node node2: the store refused the keys; keys left out")
 
 
+def test_the_newest_snapshot_and_a_failed_refresh_are_shown():
+    status = status_of(worker(refresh_problem="the store is away"), worker(snapshot="s2"))
+    assert (status.snapshot, status.conditions[0].message) == ("s2", "the last refresh failed: the store is away")
+
+
+def test_a_lost_snapshot_makes_one_warning():
+    status = status_of(worker(lost_snapshots=["s0"]), worker(lost_snapshots=["s0"]))
+    (event,) = lost_snapshot_events(RESOURCE, status, "now")
+    assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "u1")
+    resource = RESOURCE | {"status": status_of(resource=RESOURCE | {"status": status.manifest()}).manifest()}
+    assert lost_snapshot_events(resource, status_of(worker(lost_snapshots=["s0"]), resource=resource), "now") == []
+
+
 def test_the_transition_time_moves_only_with_readiness():
     resource = RESOURCE | {"status": status_of(worker(sealed=False)).manifest()}
     assert status_of(worker(), resource=resource, now="later").conditions[0].last_transition_time == "then"
@@ -71,7 +87,7 @@ def test_the_transition_time_moves_only_with_readiness():
     ],
 )
 def test_a_runtime_is_ready_when_all_its_workers_answer(workers, reason, capacity):
-    status = runtime_status(RuntimeState(RESOURCE, "token"), workers, "now")
+    status = runtime_status(RuntimeState(RESOURCE, Keys("token", "secret")), workers, "now")
     assert (status.conditions[0].reason, status.capacity) == (reason, capacity)
 
 

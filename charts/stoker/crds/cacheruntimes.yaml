@@ -46,20 +46,22 @@ spec:
           spec:
             properties:
               tiers:
-                description: 'Where each worker keeps its cache: exactly one tier.'
+                description: 'Where each worker keeps its cache: memory, and a tier for each disk.'
                 items:
                   properties:
                     medium:
                       default: Disk
-                      description: What holds the cache.
-                      type: string
+                      description: What holds the cache. Memory fills first, and its size is added to the worker's
+                        memory request and limit.
                       enum:
                       - Disk
+                      - Memory
+                      type: string
                     path:
-                      description: A folder on each node, made if missing. The cache goes in a subfolder named after
-                        the runtime.
                       maxLength: 1024
                       type: string
+                      description: A folder on each node, made if missing. The cache goes in a subfolder named after
+                        the runtime. For Memory it must be on a tmpfs, and is /dev/shm/stoker unless given.
                       x-kubernetes-validations:
                       - message: write an absolute path below / without '..', like /mnt/nvme/stoker
                         rule: self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')
@@ -69,19 +71,76 @@ spec:
                       x-kubernetes-int-or-string: true
                       x-kubernetes-validations:
                       - message: write a size like 500Gi or 2TB
-                        rule: type(self) == int || self.matches(r'^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$')
+                        rule: 'type(self) == int ? self > 0 : self.matches(r''^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$'')'
                   required:
-                  - path
                   - size
                   type: object
-                maxItems: 1
+                  x-kubernetes-validations:
+                  - message: a Disk tier needs a path, like /mnt/nvme/stoker
+                    rule: self.medium == 'Memory' || has(self.path)
+                maxItems: 16
                 minItems: 1
                 type: array
+              processes:
+                default: 1
+                description: The number of processes with which each worker moves data.
+                maximum: 64
+                minimum: 1
+                type: integer
+                format: int64
+              clients:
+                properties:
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: The labels of the nodes that run a client; all if empty. Nodes that match the runtime's
+                      own never do.
+                    type: object
+                  tolerations:
+                    description: The taints that clients tolerate.
+                    items:
+                      properties:
+                        key:
+                          type: string
+                          description: The taint's key. With none, and the operator Exists, every taint is tolerated.
+                        operator:
+                          enum: &id001
+                          - Exists
+                          - Equal
+                          type: string
+                          description: Whether any value matches, or only `value` (the default).
+                        value:
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum: &id002
+                          - ''
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The taint's effect. With none, all match.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long a worker stays after a NoExecute taint appears. With none, it stays.
+                          format: int64
+                      type: object
+                    type: array
+                  scratch:
+                    default: 4Gi
+                    description: The most that a client keeps of what it reads, on its node's disk under /var/lib/stoker-scratch.
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a size like 500Gi or 2TB
+                      rule: 'type(self) == int ? self > 0 : self.matches(r''^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$'')'
+                type: object
+                description: 'Nodes that can mount but own no data: they read from the other workers.'
               nodeSelector:
                 additionalProperties:
                   type: string
-                description: The labels of the nodes that run a worker; all nodes if empty. Pods can mount only
-                  on these nodes.
+                description: The labels of the nodes that own data; all nodes if empty. Pods can mount only there
+                  and on clients.
                 type: object
               tolerations:
                 description: The taints that workers tolerate.
@@ -91,20 +150,14 @@ spec:
                       type: string
                       description: The taint's key. With none, and the operator Exists, every taint is tolerated.
                     operator:
-                      enum:
-                      - Exists
-                      - Equal
+                      enum: *id001
                       type: string
                       description: Whether any value matches, or only `value` (the default).
                     value:
                       type: string
                       description: The taint's value.
                     effect:
-                      enum:
-                      - ''
-                      - NoSchedule
-                      - PreferNoSchedule
-                      - NoExecute
+                      enum: *id002
                       type: string
                       description: The taint's effect. With none, all match.
                     tolerationSeconds:
@@ -130,6 +183,9 @@ spec:
             required:
             - tiers
             type: object
+            x-kubernetes-validations:
+            - message: without a nodeSelector every node owns data, and none is left for clients
+              rule: '!has(self.clients) || (has(self.nodeSelector) && size(self.nodeSelector) > 0)'
             description: Which nodes cache, and where.
           status:
             properties:
@@ -142,7 +198,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: 'The aspect described: Ready.'
+                      description: The aspect described, such as Ready.
                       type: string
                     status:
                       description: Whether it holds.
@@ -170,7 +226,7 @@ spec:
                 type: array
               workers:
                 type: integer
-                description: The number of nodes that should run a worker.
+                description: The number of nodes that should run a worker, clients included.
                 format: int64
               readyWorkers:
                 type: integer
@@ -178,7 +234,7 @@ spec:
                 format: int64
               capacity:
                 type: string
-                description: The cache size of the workers that answer, summed.
+                description: The cache size of the workers that answer, summed, without clients.
               used:
                 type: string
                 description: How much of `capacity` is taken.

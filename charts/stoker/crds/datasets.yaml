@@ -33,6 +33,9 @@ spec:
     - name: Cached
       type: string
       jsonPath: .status.cached
+    - name: Snapshot
+      type: string
+      jsonPath: .status.snapshot
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -46,7 +49,7 @@ spec:
           spec:
             properties:
               sources:
-                description: 'Where the data is: exactly one source.'
+                description: Where the data is. Several are merged into one tree, each at its own path.
                 items:
                   properties:
                     uri:
@@ -58,6 +61,14 @@ spec:
                       - message: write it like s3://bucket/prefix; the schemes are s3, gs, oss, az, webhdfs, http,
                           https
                         rule: self.trim().matches('^(s3|gs|oss|az|webhdfs|http|https)://[^/]')
+                    path:
+                      default: /
+                      description: The folder of the Dataset in which this source appears.
+                      maxLength: 254
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write it like /train, without '.' or '..'
+                        rule: '!(''/'' + self.trim() + ''/'').matches(''/[.][.]?/'')'
                     endpoint:
                       maxLength: 2048
                       type: string
@@ -80,9 +91,16 @@ spec:
                   required:
                   - uri
                   type: object
-                maxItems: 1
+                maxItems: 16
                 minItems: 1
                 type: array
+                x-kubernetes-validations:
+                - message: 'the paths of two sources overlap: give each its own folder, like path: /train'
+                  rule: self.all(a, self.exists_one(b, ('/' + b.path.trim() + '/').replace('//', '/').replace('//',
+                    '/').replace('//', '/').replace('//', '/').replace('//', '/').replace('//', '/').replace('//',
+                    '/').replace('//', '/').startsWith(('/' + a.path.trim() + '/').replace('//', '/').replace('//',
+                    '/').replace('//', '/').replace('//', '/').replace('//', '/').replace('//', '/').replace('//',
+                    '/').replace('//', '/'))))
               runtimes:
                 default:
                 - default
@@ -94,14 +112,79 @@ spec:
                 maxItems: 1
                 minItems: 1
                 type: array
+              consistency:
+                default: Snapshot
+                description: A Snapshot mount never changes. A Live mount follows the sources.
+                enum:
+                - Snapshot
+                - Live
+                type: string
+              refresh:
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: write a duration of at least 1s with its unit, like 90s, 1h30m or 7d
+                  rule: self.matches(r'^\s*(?:[0-9]+(?:\.[0-9]+)?\s*(?:ms|s|m|h|d|w)\s*)+$') && (self.matches('[dw]')
+                    || duration(self.trim().replace(' ', '')) >= duration('1s'))
+                description: 'Snapshot: how often to take a new one; never unless given. Live: how stale a mount
+                  may be; 10s unless given.'
+              pinnedSnapshots:
+                description: The ids of snapshots to keep, however old they get.
+                items:
+                  maxLength: 64
+                  pattern: ^[A-Za-z0-9][-A-Za-z0-9._]{0,63}$
+                  type: string
+                maxItems: 100
+                type: array
               preload:
                 default: OnFirstRead
-                description: OnFirstRead fills a node's cache in the background once a job reads there, if the data
-                  fits. Never caches only what is read.
+                description: OnFirstRead fills the cache in the background once a job reads, if the data fits. OnCreate
+                  also makes a PreloadJob, once. Never caches only what is read.
                 enum:
                 - OnFirstRead
+                - OnCreate
                 - Never
                 type: string
+              cache:
+                properties:
+                  replicas:
+                    default: 1
+                    description: The number of nodes that keep each block.
+                    maximum: 8
+                    minimum: 1
+                    type: integer
+                    format: int64
+                  quota:
+                    maxLength: 32
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a size like 500Gi or 2TB
+                      rule: 'type(self) == int ? self > 0 : self.matches(r''^\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kKmMgGtTpP])([iI])?)?([bB])?\s*$'')'
+                    description: The most that this Dataset may take over all nodes, replicas included, such as
+                      500Gi.
+                  priority:
+                    default: 0
+                    description: When space is short, Datasets with a lower number give way first.
+                    type: integer
+                    format: int64
+                  eviction:
+                    default: Epoch
+                    description: 'For data larger than the cache: Epoch keeps what it has, and LRU what was read
+                      last.'
+                    enum:
+                    - Epoch
+                    - LRU
+                    type: string
+                  ttl:
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a duration of at least 1m with its unit, like 90s, 1h30m or 7d
+                      rule: self.matches(r'^\s*(?:[0-9]+(?:\.[0-9]+)?\s*(?:ms|s|m|h|d|w)\s*)+$') && (self.matches('[dw]')
+                        || duration(self.trim().replace(' ', '')) >= duration('1m'))
+                    description: Empty the cache this long after its last use, such as 12h or 7d; at least 1m.
+                type: object
+                description: How the data is kept.
             required:
             - sources
             type: object
@@ -117,7 +200,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: 'The aspect described: Ready.'
+                      description: The aspect described, such as Ready.
                       type: string
                     status:
                       description: Whether it holds.
@@ -152,6 +235,18 @@ spec:
                 type: string
                 description: Pending until a worker has reached the source, Scanning while it is listed, then Ready;
                   or Failed. Pods can read from Scanning on.
+              snapshot:
+                type: string
+                description: The id of the newest snapshot.
+              lostSnapshots:
+                items:
+                  type: string
+                type: array
+                description: The last few snapshots whose scanner went away before it had finished. Their mounts
+                  moved to the newest.
+              preloadJob:
+                type: string
+                description: 'The PreloadJob that `preload: OnCreate` made. It is not made again.'
               files:
                 type: integer
                 description: The number of files. It grows while Scanning.
@@ -165,7 +260,7 @@ spec:
                 description: '`totalBytes` in short form.'
               cachedBytes:
                 type: integer
-                description: The bytes cached on the node that has most.
+                description: The bytes cached by their first owners, so each counts once.
                 format: int64
               cached:
                 type: string

@@ -28,7 +28,7 @@ spec:
     metadata:
       labels: {{ include "stoker.labels" "node-plugin" }}
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: stoker-node-plugin
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       priorityClassName: system-node-critical
@@ -61,7 +61,7 @@ spec:
             - {name: plugin, mountPath: {{ printf "%s/plugins/csi.stoker.dev" $kubelet | quote }}}
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
             # For the sockets and caches of runtimes, which can be anywhere. Unmounts on the node follow into it,
-            # so it keeps no other pod's volume busy.
+            # so it keeps no other pod's volume busy. Read-only is not recursive, so memory tiers can be emptied.
             - {name: node, mountPath: /node, readOnly: true, mountPropagation: HostToContainer}
             - {name: tmp, mountPath: /tmp}
       volumes:

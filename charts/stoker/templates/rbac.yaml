@@ -1,4 +1,4 @@
-{{- range list "operator" "webhook" "worker" }}
+{{- range list "operator" "webhook" "worker" "node-plugin" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -12,23 +12,42 @@ metadata:
   name: stoker-operator
 rules:
   - apiGroups: [stoker.dev]
-    resources: [datasets, cacheruntimes]
+    resources: [datasets, cacheruntimes, preloadjobs]
     verbs: [list, watch]
   - apiGroups: [stoker.dev]
-    resources: [datasets/status, cacheruntimes/status]
+    resources: [datasets/status, cacheruntimes/status, preloadjobs/status]
     verbs: [patch]
+  # For `preload: OnCreate` and `ttlSecondsAfterFinished`.
+  - apiGroups: [stoker.dev]
+    resources: [preloadjobs]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # The Secrets that Datasets name. The operator cannot list those of other namespaces.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
 ---
+# To find the job that a pod belongs to.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stoker-node-plugin
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+{{- range list "operator" "node-plugin" }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: stoker-operator
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stoker-operator}
+  name: stoker-{{ . }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stoker-{{ . }}}
 subjects:
-  - {kind: ServiceAccount, name: stoker-operator, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: stoker-{{ . }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -53,7 +72,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
 rules:
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, pods]
     verbs: [list, watch]
 {{- range list "operator" "worker" }}
 ---
