@@ -37,7 +37,7 @@ class Workers:
 
 def runtime_status(state: RuntimeState, workers: Workers, now: str) -> CacheRuntimeStatus:
     problem, answers = state.problem, workers.answers.values()
-    if not problem and not workers.wanted:
+    if not problem and workers.wanted <= sum(answer.client for answer in answers):
         problem = Problem(reason="NoMatchingNode", message="no node matches the nodeSelector and tolerations")
     if not problem and len(answers) < workers.wanted:
         problem = Problem(reason="WorkersNotReady", message=f"{len(answers)} of {workers.wanted} workers answer")

@@ -82,6 +82,7 @@ def test_the_transition_time_moves_only_with_readiness():
     ("workers", "reason", "capacity"),
     [
         (nodes(wanted=0), "NoMatchingNode", "0B"),
+        (nodes(msgspec.structs.replace(worker(), client=True), wanted=1), "NoMatchingNode", "0B"),
         (nodes(worker()), "WorkersNotReady", "1Gi"),
         (nodes(worker(), worker(), wanted=2), "Serving", "2Gi"),
     ],
