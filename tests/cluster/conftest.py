@@ -32,14 +32,8 @@ def stoker():
 
 
 @pytest.fixture(scope="session")
-def objects(stoker):
-    """The bucket's contents, by prefix and then by path."""
-    generator = random.Random(0)
-    images = {f"train/{number % 3}/{number}.jpg": generator.randbytes(20_000 + number) for number in range(20)}
-    contents = {
-        "imagenet": images | {"model.bin": generator.randbytes(18 * MIB + 5), "with space.txt": b"text", "empty": b""},
-        "labels": {"labels.csv": b"0,cat\n1,dog\n"},
-    }
+def upload(stoker):
+    """Puts files, given by path, under a prefix of the bucket."""
     s3 = botocore.session.get_session().create_client(
         "s3",
         region_name="us-east-1",
@@ -49,9 +43,25 @@ def objects(stoker):
     )
     with suppress(s3.exceptions.BucketAlreadyOwnedByYou):
         s3.create_bucket(Bucket=manifests.BUCKET)
-    for prefix, files in contents.items():
+
+    def put(prefix, files):
         for path, data in files.items():
             s3.put_object(Bucket=manifests.BUCKET, Key=f"{prefix}/{path}", Body=data)
+
+    return put
+
+
+@pytest.fixture(scope="session")
+def objects(upload):
+    """The bucket's contents, by prefix and then by path."""
+    generator = random.Random(0)
+    images = {f"train/{number % 3}/{number}.jpg": generator.randbytes(20_000 + number) for number in range(20)}
+    contents = {
+        "imagenet": images | {"model.bin": generator.randbytes(18 * MIB + 5), "with space.txt": b"text", "empty": b""},
+        "labels": {"labels.csv": b"0,cat\n1,dog\n"},
+    }
+    for prefix, files in contents.items():
+        upload(prefix, files)
     return contents
 
 

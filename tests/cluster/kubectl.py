@@ -103,3 +103,16 @@ def mounts_of(pod):
     """The node's mountinfo lines for the pod's CSI volumes."""
     lines = on_node(pod["spec"]["nodeName"], "cat /proc/self/mountinfo").splitlines()
     return [line for line in lines if f"{pod['metadata']['uid']}/volumes/kubernetes.io~csi/" in line]
+
+
+def replace(component, node=None):
+    """Delete the component's pod, on this node if it has several, and wait for the next."""
+    selector = ["-l", f"app.kubernetes.io/component={component}"]
+    selector += [f"--field-selector=spec.nodeName={node}"] if node else []
+    STOKER.kubectl("delete", "pods", *selector)
+
+    def is_ready():
+        pods = STOKER.get("pods", *selector)["items"]
+        assert [each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", [])] == [True]
+
+    eventually(is_ready)

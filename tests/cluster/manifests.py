@@ -40,6 +40,11 @@ def dataset(name="imagenet", source=(), **spec):
     return manifest
 
 
+def preload_job(name="warm", **spec):
+    (manifest,) = example("preload-job.yaml")
+    return manifest | {"metadata": {"name": name}, "spec": {"dataset": "imagenet", **spec}}
+
+
 def job():
     (manifest,) = example("job.yaml")
     container = manifest["spec"]["template"]["spec"]["containers"][0]

@@ -29,6 +29,7 @@ def test_a_mistyped_annotation_is_refused_with_what_to_write(team):
         ("local", {"uri": "file:///data"}, "write it like s3://bucket/prefix"),
         ("bare", {"uri": "ml-data/imagenet"}, "write it like s3://bucket/prefix"),
         ("port", {"endpoint": "minio:9000"}, "write it like https://host:port"),
+        ("dots", {"path": "/a/../b"}, "without '.' or '..'"),
         ("image.net", {}, "no dots"),
     ],
 )
@@ -45,6 +46,40 @@ def test_a_mistaken_runtime_is_refused_when_applied(team, tier, message):
     runtime["spec"]["tiers"][0].update(tier)
     with pytest.raises(CommandFailed, match=message):
         team.apply(runtime, dry_run=True)
+
+
+def with_paths(*paths):
+    return manifests.dataset("merged", sources=[{"uri": "s3://bucket", "path": path} for path in paths])
+
+
+@pytest.mark.parametrize("paths", [("/", "/a"), ("a/", " /a"), ("/b", "/a///b", "/a/b/c")])
+def test_overlapping_sources_are_refused_when_applied(team, paths):
+    with pytest.raises(CommandFailed, match="overlap"):
+        team.apply(with_paths(*paths), dry_run=True)
+
+
+def test_input_as_people_type_it_is_accepted(team):
+    policies = manifests.dataset("typed", refresh=" 1h 30m", cache={"ttl": "7d", "quota": "10 GB"})
+    job = manifests.preload_job(bandwidth="1GB/s", schedule="@daily")
+    accepted = team.apply(with_paths("/a", "ab/", *(f"/c/{n}" for n in range(14))), policies, job, dry_run=True)
+    assert len(accepted["items"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("make", "spec", "message"),
+    [
+        (manifests.dataset, {"refresh": "500ms"}, "at least 1s"),
+        (manifests.dataset, {"refresh": "10"}, "with its unit"),
+        (manifests.dataset, {"cache": {"ttl": "59s"}}, "at least 1m"),
+        (manifests.preload_job, {"schedule": "nightly"}, "five cron fields"),
+        (manifests.preload_job, {"schedule": "@daily", "ttlSecondsAfterFinished": 5}, "never finishes"),
+        (manifests.preload_job, {"bandwidth": "fast"}, "bytes per second"),
+        (manifests.preload_job, {"metadataOnly": True, "placement": "EveryNode"}, "loads no data"),
+    ],
+)
+def test_a_mistaken_policy_is_refused_when_applied(team, make, spec, message):
+    with pytest.raises(CommandFailed, match=message):
+        team.apply(make("mistaken", **spec), dry_run=True)
 
 
 def test_a_pod_cannot_mount_the_dataset_of_another_namespace(team, namespace):

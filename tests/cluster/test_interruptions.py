@@ -1,20 +1,8 @@
 """What pods notice when a part of Stoker is late, stuck or replaced."""
 
 from tests.cluster import manifests
-from tests.cluster.kubectl import STOKER, eventually, mounts_of, on_node
+from tests.cluster.kubectl import eventually, mounts_of, on_node, replace
 from tests.cluster.manifests import READ_ALL, digests
-
-
-def replace(component, node):
-    """Delete the component's pod on this node, and wait for the next."""
-    selector = ["-l", f"app.kubernetes.io/component={component}", f"--field-selector=spec.nodeName={node}"]
-    STOKER.kubectl("delete", "pods", *selector)
-
-    def is_ready():
-        pods = STOKER.get("pods", *selector)["items"]
-        assert [each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", [])] == [True]
-
-    eventually(is_ready)
 
 
 def test_a_pod_made_before_its_dataset_says_so_and_then_starts(namespace):

@@ -67,7 +67,7 @@ def test_kubectl_get_shows_phase_files_size_and_percentage_cached(team, reader):
     team.exec("reader", "sh", "-c", READ_ALL)
     team.await_status("dataset", "imagenet", cached="100%")
     header, row = team.kubectl("get", "sds", "imagenet").splitlines()
-    assert header.split() == ["NAME", "PHASE", "FILES", "SIZE", "CACHED", "AGE", "MESSAGE"]
+    assert header.split() == ["NAME", "PHASE", "FILES", "SIZE", "CACHED", "SNAPSHOT", "AGE", "MESSAGE"]
     assert row.split()[:5] == ["imagenet", "Ready", "23", "18.4Mi", "100%"]
 
 
