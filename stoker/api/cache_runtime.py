@@ -57,7 +57,7 @@ class Clients(Model):
     """The labels of the nodes that run a client; all if empty. Nodes that match the runtime's own never do."""
     tolerations: list[Toleration] = Field(default_factory=list)
     """The taints that clients tolerate."""
-    scratch: Size = Field("4Gi", validate_default=True)  # type: ignore[assignment]
+    scratch: Size = Field("4Gi", validate_default=True)
     """The most that a client keeps of what it reads, on its node's disk under /var/lib/stoker-scratch."""
 
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from stoker.protocol.attributes import MAX_NAME, ORDER, ORDER_END, SEPARATOR
 
 _ORDER = ORDER.encode()
-_REPORT_EVERY = 16
-_REPORT_AHEAD = 32
-"""Paths. More than `_REPORT_EVERY`, so that the worker hears of a path before the reader opens it."""
+REPORT_AHEAD = 512
+"""The reader is said to be this many paths further on, so that it can be given them without another word."""
 _MAX_FOLDERS = 100_000
 
 
@@ -60,14 +59,12 @@ class OrderStream:
     sent: int
     """Bytes of the stream, like `_handed`."""
     _handed: int
-    _unreported: int
 
     def __init__(self, root: bytes, *, follows_reader: bool) -> None:
         """With `follows_reader`, the caller is to call `hand` for each path as the reader gets it."""
         self.root = root
         self._follows_reader = follows_reader
         self._paths: deque[bytes] = deque()
-        self._owner = os.getpid()
         self._ended = False
         self._begin(_tell(root, _ORDER))
 
@@ -75,27 +72,20 @@ class OrderStream:
         self._paths.append(path)
         self._unsent += path + SEPARATOR
 
-    def send_if_due(self) -> None:
-        """Once there is a piece's worth, or at once if these are the reader's next paths."""
-        if self._listener and self._unsent and (len(self._paths) <= _REPORT_AHEAD or len(self._unsent) >= MAX_NAME):
-            self.flush()
-
     def hand(self) -> None:
-        if not self._unreported or (self._listener and self._handed + len(self._paths[0]) >= self.sent):
-            self.flush()
-        self._unreported = (self._unreported + 1) % _REPORT_EVERY
         self._handed += len(self._paths.popleft()) + len(SEPARATOR)
 
     def flush(self) -> bool:
         """Sends what was added, and how far the reader is. Returns whether the order had to start over."""
-        started_over = False
+        started_over, position = False, self._position()
         while not self._ended:
-            head = b"%b%b.%b.%d." % (_ORDER, self.token.encode(), self._position(), self.sent)
+            head = b"%b%b.%b.%d." % (_ORDER, self.token.encode(), position, self.sent)
             piece = self._unsent[: MAX_NAME - len(head)]
             answer = _tell(self.root, head + piece if self._listener else _ORDER)
             if answer != self._listener:
                 self._tell_end()
                 self._begin(answer)
+                position = self._position()
                 if started_over and answer:  # a mount that keeps changing its answer must not hold up its reader
                     break
                 started_over = True
@@ -111,8 +101,7 @@ class OrderStream:
         return started_over
 
     def end(self) -> None:
-        # A forked loader has a copy of this object, and may collect it.
-        if not self._ended and os.getpid() == self._owner:
+        if not self._ended:
             self._tell_end()
         self._ended = True
 
@@ -120,13 +109,13 @@ class OrderStream:
         """`listener` is empty while the mount has no worker, and None if the mount itself fails."""
         self._listener = listener
         self.token = os.urandom(6).hex()
-        self.sent = self._handed = self._unreported = 0
+        self.sent = self._handed = 0
         self._unsent = bytearray(SEPARATOR.join([*self._paths, b""]))
 
     def _position(self) -> bytes:
         if not self._follows_reader:
             return b""
-        return b"%d" % (self._handed + sum(len(path) + len(SEPARATOR) for path in islice(self._paths, _REPORT_AHEAD)))
+        return b"%d" % (self._handed + sum(len(path) + len(SEPARATOR) for path in islice(self._paths, REPORT_AHEAD)))
 
     def _tell_end(self) -> None:
         _tell(self.root, f"{ORDER_END}{self.token}".encode())

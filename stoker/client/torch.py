@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar, cast
 
-from stoker.client.order import Locator, OrderStream
+from stoker.client.background import BackgroundOrder
+from stoker.client.order import Locator
 
 T = TypeVar("T")
 Paths = Sequence[Any] | Callable[[Any], Any]
@@ -79,8 +80,8 @@ class _Epoch(Generic[T]):
     def __init__(self, items: Iterator[T], length: int | None, paths: Paths) -> None:
         self._items, self._length, self._paths = items, length, paths
         self._locator = Locator()
-        self._streams: dict[bytes, OrderStream] = {}
-        self._queue: deque[tuple[T, list[OrderStream]]] = deque()
+        self._streams: dict[bytes, BackgroundOrder] = {}
+        self._queue: deque[tuple[T, list[BackgroundOrder]]] = deque()
         """Each item with the stream of each of its paths."""
         self._drawn = self._lead = 0
         self._stop: Exception | None = None
@@ -129,13 +130,13 @@ class _Epoch(Generic[T]):
         self._lead += len(streams) or 1
         return True
 
-    def _announce(self, item: T) -> list[OrderStream]:
+    def _announce(self, item: T) -> list[BackgroundOrder]:
         streams = []
         try:
             for path in _paths_of(item, self._paths):
                 if found := self._locator.locate(os.fsencode(path)):
                     if found.root not in self._streams:
-                        self._streams[found.root] = OrderStream(found.root, follows_reader=True)
+                        self._streams[found.root] = BackgroundOrder(found.root)
                     streams.append(self._streams[found.root])
                     streams[-1].add(found.path)
         except Exception as error:

@@ -7,11 +7,13 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from stoker.cache_worker.preloading.order import Order
+from stoker.client import background
 from stoker.client.torch import PrefetchSampler
 from stoker.protocol import attributes
 
@@ -46,6 +48,7 @@ class FakeMount:
 def mount(monkeypatch):
     fake = FakeMount()
     monkeypatch.setattr(os, "getxattr", fake.getxattr)
+    monkeypatch.setattr(background, "in_background", lambda work: work())
     return fake
 
 
@@ -86,6 +89,7 @@ def test_importing_it_loads_only_the_standard_library():
     assert {name for name in loaded.stdout.split() if name.partition(".")[0] not in sys.stdlib_module_names} == {
         "stoker",
         "stoker.client",
+        "stoker.client.background",
         "stoker.client.order",
         "stoker.client.torch",
         "stoker.protocol",
@@ -93,16 +97,36 @@ def test_importing_it_loads_only_the_standard_library():
     }
 
 
-def test_each_path_is_announced_and_reported_before_it_is_given_out(mount):
+@pytest.mark.parametrize("thread", [lambda work: work(), lambda work: None], ids=["prompt", "starved"])
+def test_each_path_is_announced_and_reported_before_it_is_given_out(mount, monkeypatch, thread):
+    monkeypatch.setattr(background, "in_background", thread)
     offsets = {}
     for index in PrefetchSampler(range(6000), path_of):
         offsets |= {path.decode(): offset for offset, path in iter(mount.order.take, None)}
-        assert offsets[f"train/{index}.jpg"] <= mount.order.handed <= offsets.get(f"train/{index + 33}.jpg", 2**62)
+        assert offsets[f"train/{index}.jpg"] <= mount.order.handed <= offsets.get(f"train/{index + 513}.jpg", 2**62)
         if index in (0, 1500):
-            assert len(offsets) - index == pytest.approx(4096 if index else 256, abs=20)
+            assert len(offsets) - index == pytest.approx(4096 if index else 256, abs=512 if index else 20)
     assert list(offsets) == names(range(6000))
     assert mount.calls < 6000 / 4
     assert not mount.ended
+
+
+def test_a_batch_does_not_wait_for_a_slow_mount(monkeypatch):
+    fake, answering = FakeMount(), threading.Event()
+
+    def getxattr(path, name):
+        assert answering.wait(30)
+        return fake.getxattr(path, name)
+
+    monkeypatch.setattr(os, "getxattr", getxattr)
+    answering.set()
+    indices = iter(PrefetchSampler(range(1000), path_of))
+    assert next(indices) == 0
+    answering.clear()
+    assert list(itertools.islice(indices, 200)) == list(range(1, 201))
+    answering.set()
+    assert list(indices) == list(range(201, 1000))
+    assert fake.take() == names(range(1000))
 
 
 def test_the_sampler_is_used_when_it_would_be_without_the_wrapper(mount):
@@ -173,7 +197,7 @@ def test_the_order_starts_over_after_an_outage(mount, outage):
     assert list(indices) == list(range(300, 1000))
     announced = mount.take()
     assert announced == names(range(1000 - len(announced), 1000))
-    assert 780 <= len(announced) <= 800
+    assert 768 <= len(announced) <= 800
 
 
 def test_a_new_epoch_ends_the_last_order_and_the_last_item_does_not(mount):
