@@ -1,10 +1,11 @@
 """The CacheRuntime resource."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from stoker.api.fields import Quantity, Size
+from stoker.api.fields import Folder, Namespaces, Quantity, Size
+from stoker.api.hosts import HOST_PATTERN
 from stoker.api.names import MAX_RUNTIME_NAME
 from stoker.api.resource import AGE, MESSAGE, Column, Definition, Model, Status, rule
 
@@ -18,14 +19,7 @@ class Tier(Model):
 
     medium: Literal["Disk", "Memory"] = "Disk"
     """What holds the cache. Memory fills first, and its size is added to the worker's memory request and limit."""
-    path: str | None = Field(
-        None,
-        max_length=1024,
-        json_schema_extra=rule(
-            "self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')",
-            "write an absolute path below / without '..', like /mnt/nvme/stoker",
-        ),
-    )
+    path: Folder | None = None
     """A folder on each node, made if missing. The cache goes in a subfolder named after the runtime.
     For Memory it must be on a tmpfs, and is /dev/shm/stoker unless given."""
     size: Size
@@ -61,6 +55,26 @@ class Clients(Model):
     """The most that a client keeps of what it reads, on its node's disk under /var/lib/stoker-scratch."""
 
 
+class Allow(Model):
+    namespaces: Namespaces = Field(default_factory=list)
+    """The namespaces that may use the runtime, such as team-a or team-*. All, if empty."""
+    endpoints: list[Annotated[str, Field(pattern=HOST_PATTERN, max_length=300)]] = Field(default=[], max_length=256)
+    """The hosts that workers may send requests to, redirects included, such as minio.storage:9000 or *.amazonaws.com.
+    Any but a cloud's metadata service, if empty."""
+    host_paths: list[Folder] = Field(default=[], max_length=16)
+    """Folders that every node has, such as an NFS mount, which file:// sources may read. None, if empty."""
+    node_identity: Namespaces = Field(default_factory=list)
+    """The namespaces whose sources, if they have no Secret, sign in with the workers' cloud identity. None, if empty.
+    A source with an endpoint does so only if `endpoints` lists it."""
+
+
+class Variable(Model):
+    name: str = Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The variable's name."""
+    value: str
+    """Its value."""
+
+
 class CacheRuntimeSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=rule(
@@ -81,6 +95,10 @@ class CacheRuntimeSpec(Model):
     """The taints that workers tolerate."""
     resources: Resources | None = None
     """The compute resources of each worker."""
+    env: list[Variable] = Field([], max_length=64)
+    """Environment variables of the workers, such as AWS_ROLE_ARN. Only sources with `allow.nodeIdentity` use them."""
+    allow: Allow | None = None
+    """What the authors of Datasets may do with this runtime."""
 
 
 class CacheRuntimeStatus(Status):

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
-from stoker.api.fields import Minutes, Seconds, Size
+from stoker.api.fields import Minutes, Namespaces, Seconds, Size, is_among
 from stoker.api.names import MAX_NAME, MAX_RUNTIME_NAME, NAME_PATTERN, SNAPSHOT_PATTERN
-from stoker.api.resource import AGE, MESSAGE, Column, Definition, Model, Status, rule
+from stoker.api.resource import AGE, MESSAGE, Column, Definition, Manifest, Model, Status, rule, rules
 from stoker.api.source_config import source_prefixes
 
 SCHEMES = ("s3", "gs", "oss", "az", "webhdfs", "http", "https")
+SHARED = "dataset://"
+MAX_RUNTIMES = 8
 
 Phase = Literal["Pending", "Scanning", "Ready", "Failed"]
 RuntimeName = Annotated[str, Field(pattern=NAME_PATTERN, max_length=MAX_RUNTIME_NAME)]
@@ -30,11 +32,13 @@ class Source(Model):
     uri: str = Field(
         max_length=2048,
         json_schema_extra=rule(
-            f"self.trim().matches('^({'|'.join(SCHEMES)})://[^/]')",
-            f"write it like s3://bucket/prefix; the schemes are {', '.join(SCHEMES)}",
+            f"self.trim().matches('^(({'|'.join(SCHEMES)})://[^/]|file:///[^/]|{SHARED}[-a-z0-9]+/[-a-z0-9]+/?$)')",
+            f"write it like s3://bucket/prefix (or {', '.join(SCHEMES[1:])}), file:///folder or {SHARED}NAMESPACE/NAME",
         ),
     )
-    """A bucket or a prefix in one, such as s3://ml-data/imagenet. Schemes: s3, gs, oss, az, webhdfs, http, https."""
+    """A bucket or a prefix in one, such as s3://ml-data/imagenet. Schemes: s3, gs, oss, az, webhdfs, http, https.
+    file:///FOLDER needs the runtime's `allow.hostPaths`. dataset://NAMESPACE/NAME is a Dataset that is shared with
+    this namespace."""
     path: str = Field(
         "/",
         max_length=254,
@@ -66,7 +70,26 @@ class Cache(Model):
     """Empty the cache this long after its last use, such as 12h or 7d; at least 1m."""
 
 
+_IS_OWN = f"!self.sources.exists(each, each.uri.trim().startsWith('{SHARED}'))"
+
+
 class DatasetSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            rule(
+                f"{_IS_OWN} || (size(self.sources) == 1 && self.sources[0].path.trim() in ['', '/']"
+                " && !has(self.sources[0].endpoint) && !has(self.sources[0].secretRef))",
+                f"a {SHARED} source stands alone, with only its uri",
+            ),
+            rule(
+                f"{_IS_OWN} || (self.runtimes == ['default'] && self.consistency == 'Snapshot'"
+                " && self.preload == 'OnFirstRead' && !has(self.refresh) && !has(self.cache)"
+                " && !has(self.pinnedSnapshots) && !has(self.sharedWith))",
+                f"the owner of a shared Dataset decides its settings: beside a {SHARED} source, give only hostMount",
+            ),
+        )
+    )
+
     sources: list[Source] = Field(
         min_length=1,
         max_length=16,
@@ -76,8 +99,14 @@ class DatasetSpec(Model):
         ),
     )
     """Where the data is. Several are merged into one tree, each at its own path."""
-    runtimes: list[RuntimeName] = Field(["default"], min_length=1, max_length=1)
-    """The CacheRuntime whose workers cache the data: exactly one name."""
+    runtimes: list[RuntimeName] = Field(
+        ["default"],
+        min_length=1,
+        max_length=MAX_RUNTIMES,
+        json_schema_extra=rule("self.all(a, self.exists_one(b, a == b))", "a runtime is named twice"),
+    )
+    """The CacheRuntimes whose workers cache the data. A pod uses the first that has a worker on its node.
+    Each has its own cache and takes its own snapshots. PreloadJobs fill the first."""
     consistency: Literal["Snapshot", "Live"] = "Snapshot"
     """A Snapshot mount never changes. A Live mount follows the sources."""
     refresh: Seconds | None = None
@@ -89,12 +118,39 @@ class DatasetSpec(Model):
     OnCreate also makes a PreloadJob, once. Never caches only what is read."""
     cache: Cache | None = None
     """How the data is kept."""
+    shared_with: Namespaces = Field(default_factory=list)
+    """The namespaces, such as team-b or team-*, that may read it through a Dataset whose source is
+    dataset://NAMESPACE/NAME. They use this Dataset's cache, and never see its credentials."""
+    host_mount: bool | None = None
+    """Also keep it mounted at /mnt/stoker/NAMESPACE/NAME on each of its nodes, where every user of the node can read
+    it. The administrator must have allowed that for this namespace."""
 
     @field_validator("sources")
     @classmethod
     def _apart(cls, sources: list[Source]) -> list[Source]:
         source_prefixes(source.path for source in sources)
         return sources
+
+
+def origin_of(dataset: Manifest) -> tuple[str, str] | None:
+    """The namespace and name of the Dataset that this one stands for."""
+    if not (uri := dataset["spec"]["sources"][0]["uri"].strip()).startswith(SHARED):
+        return None
+    namespace, _, name = uri.removeprefix(SHARED).rstrip("/").partition("/")
+    return namespace, name
+
+
+def is_shared(dataset: Manifest, guest: str) -> bool:
+    """Whether a Dataset of the namespace `guest` may stand for this one. A mistake elsewhere in it changes nothing."""
+    namespaces = [dataset["metadata"]["namespace"], *dataset["spec"].get("sharedWith", [])]
+    return not origin_of(dataset) and is_among(guest, namespaces)
+
+
+class Holder(Model):
+    name: str
+    """The node's name."""
+    cached_bytes: int
+    """What it has of the newest snapshot, spare copies included."""
 
 
 class DatasetStatus(Status):
@@ -117,6 +173,12 @@ class DatasetStatus(Status):
     """The bytes cached by their first owners, so each counts once."""
     cached: str | None = None
     """`cachedBytes` as a percentage of `totalBytes`, rounded down."""
+    nodes: list[Holder] | None = None
+    """The 32 nodes that hold the most of it. New pods prefer them."""
+    pods: list[str] | None = None
+    """The first 32 pods that have it mounted; as NAMESPACE/NAME for those that it is shared with."""
+    pod_count: int | None = None
+    """The number of pods that have it mounted."""
 
 
 class Dataset(Model):

@@ -34,6 +34,10 @@ class AccessDenied(StokerError):
     """The store refused the credentials, or there are none."""
 
 
+class NotAllowed(StokerError):
+    """A Dataset asks for what the administrator, or the owner of another, has not granted."""
+
+
 class Unavailable(StokerError):
     """A temporary failure: the same request may work later."""
 

@@ -1,5 +1,7 @@
 """Field types that the resources share. Each is checked twice: by the API server through CEL, and when parsed."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
@@ -51,4 +53,20 @@ Rate = Annotated[
 ]
 Seconds = Annotated[str, Field(max_length=32, json_schema_extra=_duration_rule("1s")), _duration_of_at_least("1s")]
 Minutes = Annotated[str, Field(max_length=32, json_schema_extra=_duration_rule("1m")), _duration_of_at_least("1m")]
+Folder = Annotated[
+    str,
+    Field(
+        max_length=1024,
+        json_schema_extra=rule(
+            "self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')",
+            "write an absolute path below / without '..', like /mnt/nvme/stoker",
+        ),
+    ),
+]
+Namespaces = Annotated[list[Annotated[str, Field(pattern=r"^[-a-z0-9*]+$", max_length=63)]], Field(max_length=256)]
+"""Names, in which `*` stands for any text."""
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+def is_among(namespace: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(namespace, pattern) for pattern in patterns)

@@ -11,6 +11,7 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 
 DATASETS_ANNOTATION = f"{GROUP}/datasets"
+CONTAINERS_ANNOTATION = f"{GROUP}/containers"
 
 CSI_DRIVER = f"csi.{GROUP}"
 DATASET_ATTRIBUTE = "dataset"
@@ -21,6 +22,10 @@ RUN_DIR = PurePosixPath("/run/stoker")
 """On every node: one folder for each CacheRuntime whose worker runs there."""
 WORKER_SOCKET = "worker.sock"
 SAVED_CONFIG = "config.json"
+SHARED_DIR = "shared"
+"""Beside those: a control directory for each mount that the worker's pod serves."""
+HOST_MOUNT_DIR = PurePosixPath("/mnt/stoker")
+"""Below it, NAMESPACE/NAME is how a hostPath names a Dataset, and where `hostMount` puts it."""
 MEMORY_DIR = PurePosixPath("/dev/shm/stoker")
 """Holds the memory tiers that name no path, in a folder for each CacheRuntime."""
 SCRATCH_DIR = PurePosixPath("/var/lib/stoker-scratch")
@@ -34,7 +39,7 @@ MAX_RUNTIME_NAME = 40
 
 
 class VolumeRole(StrEnum):
-    """A pod has two CSI volumes for each Dataset."""
+    """A pod with a sidecar has two CSI volumes for each Dataset. A volume with no role gets the node's server."""
 
     DATA = "data"
     """The FUSE mount that its containers read."""

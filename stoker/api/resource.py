@@ -60,7 +60,7 @@ class Status(Model):
     observed_generation: int | None = None
     """The `metadata.generation` that this status describes."""
     conditions: list[Condition] = []
-    """Ready, with the cause when it is false."""
+    """Ready, with the cause when it is false. Others are listed while they hold."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,12 @@ class SourceConfig(Struct, frozen=True, kw_only=True, rename="camel", forbid_unk
     """Values under their usual names, such as AWS_ACCESS_KEY_ID."""
     trusted: bool = False
     """Whether its author may use what the worker's process can: its environment, identity and local files."""
+    node_identity: bool = False
+    """Whether it may sign in as the worker when it has no credentials. With an endpoint, that also takes `hosts`."""
+    hosts: tuple[str, ...] | None = None
+    """All that it may send requests to, redirects included, as `stoker.api.hosts` reads them. None for any."""
+    within: str | None = None
+    """A local folder that it may read, and that no link may lead out of."""
 
     def __repr__(self) -> str:
         return "SourceConfig(...)"  # a URI can carry credentials too

@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--node", help="the name of this pod's node")
     parser.add_argument("--pod-ip", default="", help="says whether peers connect by IPv4 or IPv6")
     parser.add_argument("--client", action="store_true", help="own no data, and use the runtime's scratch space")
+    parser.add_argument("--tls-dir", default="", help="holds ca.crt, tls.crt and tls.key, for TLS between peers")
     arguments = parser.parse_args()
     if arguments.config:
         configs = watch_file(arguments.config)
@@ -29,7 +30,9 @@ def main() -> None:
         from stoker.cache_worker.config.kubernetes import watch_runtime
 
         me = Member(name=arguments.node, weight=0 if arguments.client else 1)
-        configs = watch_runtime(arguments.namespace, arguments.runtime, me, arguments.pod_ip, arguments.saved_config)
+        configs = watch_runtime(
+            arguments.namespace, arguments.runtime, me, arguments.pod_ip, arguments.tls_dir, arguments.saved_config
+        )
     else:
         parser.error("--runtime needs --namespace, --saved-config and --node")
     process.run("worker", serve(configs, arguments.socket, arguments.port and (arguments.host, arguments.port)))

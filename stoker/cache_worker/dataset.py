@@ -40,6 +40,8 @@ _NEWS_SECONDS = {True: 1, False: 5}
 class Mount(Protocol):
     names: Snapshot | LiveNames
     job: str
+    asked_for: str
+    reader: str
 
     @property
     def preloading(self) -> bool: ...
@@ -86,14 +88,19 @@ class Dataset:
         self.live.valid_seconds = (config.refresh or LIVE_REFRESH) / 2
         if config.preload == "Never":
             self._first_read.stop()
-        for mount in list(self.mounts) if old.refresh != config.refresh else ():
-            if mount.names is self.live:
+        for mount in list(self.mounts):
+            if not self.is_named(mount.asked_for):
+                mount.dismiss()
+            elif mount.names is self.live and old.refresh != config.refresh:
                 mount.dismiss()  # it comes back at once, and is told how long names are valid now
         self.series.settle()
         owners = [(member.name, member.weight) for member in share.roster.placement.owners]
         self._configure_jobs(again=owners != self._owners or old.cache.replicas != config.cache.replicas)
         self._owners = owners
         self._woken.set()
+
+    def is_named(self, name: str) -> bool:
+        return name == self.config.name or name in self.config.aliases
 
     async def names(self, wanted: str, job: str) -> Snapshot | LiveNames:
         """What a mount is to show: the snapshot with this id, or else what the Dataset gives new mounts."""
@@ -164,7 +171,7 @@ class Dataset:
         status.preloading |= not all(job.done for job in status.jobs)
         status.pinned_bytes = sum(mount.pinned_bytes for mount in self.mounts)
         status.live, status.lost_snapshots = config.consistency == "Live", list(self.series.lost)
-        status.refresh_problem = self.leadership.refresh_problem
+        status.refresh_problem, status.cache_full = self.leadership.refresh_problem, self.cache.is_full
         if (
             problem := self._link.problem
             or filler.problem
@@ -184,6 +191,13 @@ class Dataset:
                 status.left_out_count = snapshot.tree.summary.left_out
                 shown = snapshot.tree.left_out(_LEFT_OUT_SHOWN)
                 status.left_out = [LeftOut(item.key[:_KEY_SHOWN], item.reason) for item in shown]
+        return status
+
+    def report(self) -> DatasetStatus:
+        """For the operator, which unlike a mount may know who else reads."""
+        status = self.status(self.series.current)
+        for name, reader in sorted({(mount.asked_for, mount.reader) for mount in self.mounts if mount.reader}):
+            status.readers.setdefault(name, []).append(reader)
         return status
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.api.errors import BadInput, NotFound, StokerError
+from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError
 from stoker.api.quantities import KIB
 from stoker.cache_worker.dataset import Dataset
 from stoker.cache_worker.pacing import paced
@@ -51,8 +51,9 @@ class _Diff:
 
 
 class Errands:
-    def __init__(self, dataset: Dataset, names: Snapshot | LiveNames) -> None:
+    def __init__(self, dataset: Dataset, names: Snapshot | LiveNames, is_guest: bool) -> None:
         self._dataset = dataset
+        self._is_guest = is_guest
         self._names = names
         self._errands: dict[tuple[str, str], _Errand] = {}
         self._diffs: dict[str, _Diff] = {}
@@ -71,6 +72,8 @@ class Errands:
         if name.startswith(attributes.PRELOAD):
             preload = RequestedPreload(self._dataset.filler)
             return await self._poll(path, name, lambda: self._preload(preload, path), preload.progress)
+        if self._is_guest and name.startswith((attributes.FREE, attributes.REFRESH)):
+            raise AccessDenied("this Dataset is shared read-only: only its own namespace can free or refresh it")
         if name.startswith(attributes.FREE):
             return await self._poll(path, name, lambda: self._free(path), Freed)
         if name.startswith(attributes.REFRESH):
@@ -114,7 +117,9 @@ class Errands:
         if isinstance(self._names, Snapshot):
             return await preload.run(self._names, path)
         listed_after = time.time() - 2 * self._names.valid_seconds
-        snapshot = await self._dataset.leadership.choose(listed_after_ns=int(listed_after * 1e9))
+        snapshot = await self._dataset.leadership.choose(
+            listed_after_ns=0 if self._is_guest else int(listed_after * 1e9)
+        )
         return await preload.run(snapshot, path)
 
     async def _free(self, path: str) -> Answer:

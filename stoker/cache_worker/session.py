@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from stoker.api.errors import BadInput, StokerError, VersionGone
+from stoker.api.errors import BadInput, NotFound, StokerError, VersionGone
 from stoker.api.objects import File
 from stoker.cache_worker.dataset import Dataset
 from stoker.cache_worker.errands import Errands
@@ -31,11 +31,14 @@ class Session:
     dataset: Dataset
     names: Snapshot | LiveNames
     job: str
+    asked_for: str
+    reader: str
 
     def __init__(self, sock: socket.socket, find_dataset: Callable[[str], Dataset]) -> None:
         self._find_dataset = find_dataset
         self._errands: Errands | None = None
         self._evicted: list[bytes] = []
+        self._has_server = False
         self._watch: asyncio.Task[None] | None = None
         self._channel = Channel(sock, messages.ToWorker, self._handle)
         self._channel.closed.add_done_callback(lambda _: self._closed())
@@ -50,6 +53,8 @@ class Session:
         return self._windows.pinned_bytes
 
     def evicted(self, object_id: bytes) -> None:
+        if not self._has_server:
+            return
         if not self._evicted:
             asyncio.get_running_loop().call_soon(self._send_evicted)
         self._evicted.append(object_id)
@@ -67,6 +72,8 @@ class Session:
         message = parcel.message
         if not self._errands:
             return await self._attach(message) if isinstance(message, messages.Attach) else await refuse(parcel)
+        if not self._watch and not isinstance(message, messages.Hello | messages.Hold):  # else none could dismiss it
+            await refuse(parcel)
         match message:
             case messages.Fetch():
                 return await self._fetch(message)
@@ -84,11 +91,13 @@ class Session:
                 return messages.Listing(await self.names.list_dir(path, after, skip))
             case messages.Hello(protocol):
                 return self._hello(protocol)
+            case messages.Hold():
+                self._enter()
             case messages.AskStatus():
                 tiers = self.dataset.cache.tiers
                 size, used = sum(tier.size for tier in tiers), sum(tier.used for tier in tiers)
                 status = self.dataset.status(self._snapshot)
-                status.live, status.jobs = isinstance(self.names, LiveNames), []
+                status.name, status.live, status.jobs = self.asked_for, isinstance(self.names, LiveNames), []
                 return messages.Status(status, size, used, os.getpid())
             case messages.Attribute(path, name):
                 try:
@@ -104,15 +113,24 @@ class Session:
         _check_protocol(attach.protocol)
         dataset = self._find_dataset(attach.dataset)
         self.dataset, self.names, self.job = dataset, await dataset.names(attach.snapshot, attach.job), attach.job
-        self._errands = Errands(dataset, self.names)
-        return messages.Attached(self.names.id, [shelf.directory for shelf in dataset.cache.shelves])
+        self.asked_for, self.reader = attach.dataset, attach.reader
+        self._errands = Errands(dataset, self.names, is_guest=attach.dataset != dataset.config.name)
+        return messages.Attached(
+            self.names.id, [shelf.directory for shelf in dataset.cache.shelves], dataset.config.rank
+        )
 
     def _hello(self, protocol: int) -> messages.Serving:
         _check_protocol(protocol)
+        self._enter()
+        self._has_server = True
+        return messages.Serving(self.names.id, self.names.valid_seconds if isinstance(self.names, LiveNames) else None)
+
+    def _enter(self) -> None:
+        if self._find_dataset(self.asked_for) is not self.dataset:
+            raise NotFound(f"the Dataset {self.asked_for} was deleted")
         self.dataset.mounts.add(self)
         self.dataset.note_use()
         self._watch = self._watch or asyncio.ensure_future(self._look_after())
-        return messages.Serving(self.names.id, self.names.valid_seconds if isinstance(self.names, LiveNames) else None)
 
     async def _reading(self, request: messages.Fetch | messages.Reading) -> File:
         """Sizes and versions come from the catalog, never from the server."""

@@ -28,11 +28,11 @@ class Worker:
         self.config = config
         self._tiers = sorted(map(Tier, config.runtime.tiers), key=lambda tier: not tier.is_memory)
         self._datasets: dict[str, Dataset] = {}
-        self._roster = Roster(born=self._tiers[-1].born)
+        self._roster = Roster(self._tiers[-1].born, config.tls_dir)
         self._peer_socket = listen(config.listen) if config.listen else None
         handler = functools.partial(answer_peer, self._datasets)
-        self._peer_server = PeerServer(handler)
-        self._lanes = Lanes(self._roster, handler, self._peer_socket)
+        self._peer_server = PeerServer(handler, config.tls_dir)
+        self._lanes = Lanes(self._roster, handler, self._peer_socket, config.tls_dir)
 
     async def run(self, socket_path: Path, updates: AsyncIterator[WorkerConfig]) -> None:
         loading = asyncio.gather(*(tier.load() for tier in self._tiers))
@@ -52,7 +52,7 @@ class Worker:
 
     def dataset(self, name: str) -> Dataset:
         for dataset in self._datasets.values():
-            if dataset.config.name == name:
+            if dataset.is_named(name):
                 return dataset
         raise NotFound(f"this node's worker has no Dataset {name}")
 
@@ -61,7 +61,7 @@ class Worker:
         return WorkerStatus(
             cache_size=sum(tier.size for tier in self._tiers),
             cache_used=sum(tier.used for tier in self._tiers),
-            datasets=[dataset.status(dataset.series.current) for dataset in self._datasets.values()],
+            datasets=[dataset.report() for dataset in self._datasets.values()],
             client=not roster.me.weight,
             members=len(roster.others) + 1,
             unreachable=[member.name for member in roster.others if not roster.answers(member)],

@@ -102,6 +102,12 @@ class JobConfig(_Part, frozen=True, kw_only=True):
 class DatasetConfig(_Config, frozen=True, kw_only=True):
     name: str
     """What mounts ask for: `NAMESPACE/NAME` in a cluster."""
+    aliases: tuple[str, ...] = ()
+    """Further names, of those it is shared with. Their mounts can read, and can neither free nor refresh."""
+    host_mounts: tuple[str, ...] = ()
+    """Those of its names that keepers are to keep mounted on the node."""
+    rank: int = 0
+    """Where several workers of a node have the Dataset, a keeper takes the one with the lowest."""
     uid: FileName
     """Names the cache directory, so that a Dataset made again under an old name inherits nothing."""
     sources: Annotated[tuple[SourceConfig, ...], Meta(min_length=1, max_length=MAX_SOURCES)]
@@ -125,6 +131,8 @@ class WorkerConfig(_Config, frozen=True, kw_only=True):
     """None for a worker that is alone."""
     listen: str = ""
     """HOST:PORT for peers."""
+    tls_dir: str = ""
+    """Holds `tls.crt`, `tls.key` and `ca.crt`, with which peers then talk TLS in both directions."""
 
 
 def write_config(path: Path, config: WorkerConfig) -> None:

@@ -80,11 +80,15 @@ class DatasetStatus(_Status, kw_only=True):
     """The first few of `left_out_count`."""
     problem: Problem | None = None
     live: bool = False
+    cache_full: bool = False
+    """Whether, in the last minute, this worker had no room to keep a block that it owns."""
     refresh_problem: str = ""
     """Why the last refresh failed. The snapshot before it is still served."""
     lost_snapshots: list[str] = []
     """Those whose scanner went away before it had finished. Their mounts have moved to the newest."""
     jobs: list[JobStatus] = []
+    readers: dict[str, list[str]] = {}
+    """The pods that use it, by the name that they asked for. Mounts are not told."""
 
 
 class WorkerStatus(_Status, kw_only=True):

@@ -7,7 +7,7 @@ from stoker.api.errors import Unavailable
 from stoker.protocol.channel import Channel, expect
 from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.sockets import connect
-from stoker.protocol.worker_messages import Attach, Attached, FromWorker
+from stoker.protocol.worker_messages import Attach, Attached, FromWorker, Hold
 
 ATTACH_SECONDS = 30
 
@@ -23,6 +23,17 @@ async def attach_to(worker_socket: Path, attach: Attach) -> tuple[Attached, Desc
         return attached, channel.detach()
     except TimeoutError:
         raise Unavailable(f"the worker did not answer within {ATTACH_SECONDS} s") from None
+    finally:
+        channel.close()
+
+
+async def hold(worker_socket: Path, attach: Attach) -> None:
+    """Count as a reader, until this is cancelled or the worker hangs up."""
+    channel = Channel(connect(worker_socket), FromWorker)
+    try:
+        await channel.call(attach)
+        await channel.call(Hold())
+        await asyncio.shield(channel.closed)
     finally:
         channel.close()
 

@@ -36,6 +36,12 @@ class Attach(Message, frozen=True, kw_only=True):
 class Attached(Message, frozen=True):
     snapshot: str
     cache_dirs: list[str]
+    rank: int = 0
+
+
+class Hold(Message, frozen=True):
+    """In place of a server's calls: while this connection lasts, the reader uses the Dataset through a server that
+    others share. It keeps the job's snapshot, and is named in the status."""
 
 
 class Hello(Message, frozen=True):
@@ -146,5 +152,5 @@ class Value(Message, frozen=True):
     """None if there is no such attribute."""
 
 
-ToWorker = Attach | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Attribute
+ToWorker = Attach | Hold | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Attribute
 FromWorker = Attached | Serving | Sealed | Found | Listing | Located | InMemory | Evicted | Follow | Status | Value

@@ -1,4 +1,4 @@
-"""The standard AWS settings and credential providers, for trusted sources. No service model is loaded."""
+"""The standard AWS settings and credential providers, where a source may use them. No service model is loaded."""
 
 import os
 from typing import Any

@@ -45,7 +45,7 @@ def find_account(settings: Settings, host: str) -> Account:
     endpoint = settings.endpoint_url()
     trusted = settings.trusted
     if not settings.credentials.keys().isdisjoint((*_KEY, _SAS, _CONNECTION)):
-        settings = replace(settings, trusted=False)  # given credentials are not mixed with the environment's
+        settings = replace(settings, trusted=False, own_identity=False)  # not mixed with the environment's
     parts = {
         k.strip().lower(): v.strip() for k, _, v in (p.partition("=") for p in settings.get(_CONNECTION).split(";"))
     }
@@ -83,7 +83,7 @@ def _default_endpoint(settings: Settings, name: str, domain: str, parts: dict[st
 
 def _entra(settings: Settings) -> Renewing[str]:
     tenant, client, secret = (settings.get(f"AZURE_STORAGE_{part}", f"AZURE_{part}") for part in _PRINCIPAL)
-    if settings.flag("AZURE_STORAGE_ANON") or not (secret or settings.trusted):
+    if settings.flag("AZURE_STORAGE_ANON") or not (secret or settings.own_identity):
         return Renewing.fixed(None)
     if secret and not (tenant and client):
         raise BadInput("AZURE_CLIENT_SECRET needs AZURE_TENANT_ID and AZURE_CLIENT_ID with it")

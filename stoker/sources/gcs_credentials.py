@@ -25,7 +25,7 @@ def authorization(settings: Settings) -> Renewing[str]:
     settings.expect_credentials(*_KEY_NAMES, "key.json", "GOOGLE_OAUTH_ACCESS_TOKEN")
     if token := settings.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
         return Renewing.fixed(f"Bearer {token}")
-    if not settings.trusted or settings.flag("GS_NO_SIGN_REQUEST"):
+    if not settings.own_identity or settings.flag("GS_NO_SIGN_REQUEST"):
         return Renewing.fixed(None)
     # Left to search, gcsfs would pass over a broken key file in silence.
     return _through_gcsfs("google_default" if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") else None)

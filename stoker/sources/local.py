@@ -1,5 +1,6 @@
 """A folder on this machine, or on a network file system mounted here."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -7,12 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from stoker.api.errors import BadInput
+from stoker.api.errors import AccessDenied, BadInput
 from stoker.api.objects import LeftOut, StoredObject
 from stoker.sources.blocking import BlockingStore, Item
 from stoker.sources.settings import Settings
 from stoker.sources.store import Store, gone
 
+_ESCAPES = "it leads out of the allowed folder"
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
 
 
@@ -27,19 +29,42 @@ def connect(settings: Settings) -> tuple[Store, str]:
     root = os.path.abspath(os.path.expanduser(path)).strip("/")
     if _printable(root) != root:
         raise BadInput("the folder's path is not valid UTF-8")
-    return LocalStore(), root
+    if settings.within and not Path("/", root).is_relative_to(settings.within):
+        raise AccessDenied(f"/{root} is not inside {settings.within}")
+    return LocalStore(settings.within), root
 
 
 class LocalStore(BlockingStore):
     name = "file://"
 
+    def __init__(self, within: str | None) -> None:
+        super().__init__()
+        self._within = within and os.path.realpath(within)
+
+    def _escapes(self, path: str) -> bool:
+        return bool(self._within and not Path(os.path.realpath(path)).is_relative_to(self._within))
+
+    @contextlib.contextmanager
+    def _opened(self, path: str, flags: int) -> Iterator[int]:
+        """What was opened is checked, and not the path, in which a folder can be swapped for a link at any moment."""
+        descriptor = os.open(path, os.O_RDONLY | flags)
+        try:
+            if self._escapes(f"/proc/self/fd/{descriptor}"):
+                raise PermissionError(errno.EACCES, _ESCAPES, path)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
     def _scan(self, prefix: str) -> Iterator[Item]:
         above = _folders_down_to(Path("/" + prefix))
-        with os.scandir("/" + prefix) as entries:
+        with self._opened("/" + prefix, os.O_DIRECTORY) as folder, os.scandir(folder) as entries:
             for entry in entries:
                 key = prefix + entry.name
                 if not key.isascii() and _printable(key) != key:
                     yield LeftOut(_printable(key), "its name is not valid UTF-8")
+                    continue
+                if entry.is_symlink() and self._escapes("/" + key):
+                    yield LeftOut(key, _ESCAPES)
                     continue
                 try:
                     yield _classify(key, entry.stat(), above)
@@ -53,6 +78,8 @@ class LocalStore(BlockingStore):
 
     def _look_up(self, key: str) -> Item:
         path = "/" + key
+        if self._escapes(path):
+            return LeftOut(key, _ESCAPES)
         try:
             status = os.stat(path)
         except PermissionError:
@@ -63,14 +90,11 @@ class LocalStore(BlockingStore):
 
     def _read(self, stored: StoredObject, offset: int, length: int) -> bytes:
         # Without O_NONBLOCK, a pipe that took the file's place would block this thread for good.
-        descriptor = os.open("/" + stored.key, os.O_RDONLY | os.O_NONBLOCK)
-        try:
+        with self._opened("/" + stored.key, os.O_NONBLOCK) as descriptor:
             if _version(os.fstat(descriptor)) == stored.version:
                 data = os.pread(descriptor, length, offset)
                 if _version(os.fstat(descriptor)) == stored.version:
                     return data
-        finally:
-            os.close(descriptor)
         raise gone(stored)
 
 

@@ -24,7 +24,8 @@ _MODULES = {
 def open_source(config: SourceConfig) -> Source:
     """Contacts no store, and imports only what the scheme needs. Raises BadInput."""
     settings = Settings.parse(config)
-    if not settings.trusted and settings.scheme not in UNTRUSTED_SCHEMES:
+    allowed = UNTRUSTED_SCHEMES + (("file",) if settings.within else ())
+    if not settings.trusted and settings.scheme not in allowed:
         what = f"{settings.scheme}://" if settings.scheme else "a local path"
         raise BadInput(
             f"{what} would use the worker's own files or identity, which only an administrator can allow; "

@@ -57,7 +57,7 @@ def s3_profile(settings: Settings, bucket: str) -> Profile:
     addressing: str | None = settings.get("AWS_S3_ADDRESSING_STYLE")
     ca_file = os.environ.get("AWS_CA_BUNDLE") if settings.trusted else None
     # Importing botocore doubles the time to start, so it is left out when it has nothing to add.
-    if settings.trusted and (_has_aws_files() or not (keys or unsigned)):
+    if settings.own_identity and (_has_aws_files() or not (keys or unsigned)):
         from stoker.sources.aws_chain import AwsChain
 
         chain = AwsChain()

@@ -9,6 +9,7 @@ from importlib import import_module
 from yarl import URL
 
 from stoker.api.errors import BadInput
+from stoker.api.hosts import Hosts
 from stoker.api.source_config import SourceConfig
 
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|CONNECTION|CREDENTIALS|JSON", re.IGNORECASE)
@@ -22,6 +23,10 @@ class Settings:
     endpoint: str
     credentials: dict[str, str]
     trusted: bool
+    own_identity: bool = False
+    """Whether it may use the identity of this process, and the environment that describes it."""
+    hosts: Hosts | None = None
+    within: str | None = None
     secrets: set[str] = field(default_factory=set)
     """Values to blank out of messages. Stores add those they derive."""
 
@@ -34,11 +39,14 @@ class Settings:
         scheme, rest = (match[1].lower(), match[2]) if match else ("", uri)
         credentials = {name.strip(): value.strip() for name, value in config.credentials.items() if value.strip()}
         secrets = {value for name, value in credentials.items() if _SECRET_NAME.search(name) and len(value) > 3}
-        return cls(scheme, rest, (config.endpoint or "").strip(), credentials, config.trusted, secrets)
+        endpoint, hosts = (config.endpoint or "").strip(), None if config.hosts is None else Hosts(config.hosts)
+        # An endpoint is sent the token, so it must be one that the administrator has named.
+        own_identity = config.trusted or (config.node_identity and (not endpoint or hosts is not None))
+        return cls(scheme, rest, endpoint, credentials, config.trusted, own_identity, hosts, config.within, secrets)
 
     def get(self, *names: str) -> str:
-        """The first of these settings that is given: in the credentials or, if trusted, in the environment."""
-        for values in (self.credentials, os.environ if self.trusted else {}):
+        """The first of these settings that is given: in the credentials or, if allowed, in the environment."""
+        for values in (self.credentials, os.environ if self.own_identity else {}):
             for name in names:
                 if value := values.get(name, "").strip():
                     if not (value.isascii() and value.isprintable()):

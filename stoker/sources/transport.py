@@ -26,6 +26,7 @@ _METADATA_SERVICES = {"100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd00
 class Transport:
     def __init__(self, settings: Settings, ca_file: str | None = None) -> None:
         self._trusted = settings.trusted
+        self._hosts = settings.hosts
         self._ca_file = ca_file or None
         self._ca_text = settings.credentials.get("ca.crt")
         self._session: aiohttp.ClientSession | None = None
@@ -45,8 +46,18 @@ class Transport:
                 auto_decompress=False,
                 requote_redirect_url=False,
                 read_bufsize=1 << 20,
+                middlewares=[self._only_allowed_hosts] if self._hosts else [],
             )
         return self._session
+
+    async def _only_allowed_hosts(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Runs for each redirect too."""
+        url = request.url
+        if self._hosts and not self._hosts.allow(url.scheme, url.raw_host or "", url.port):
+            raise AccessDenied(f"{url.origin()} is not among the runtime's allow.endpoints")
+        return await send(request)
 
     def _tls(self) -> ssl.SSLContext | bool:
         if not (self._ca_file or self._ca_text):

@@ -44,6 +44,7 @@ def test_a_dataset_needs_only_a_uri():
         "pinnedSnapshots": [],
         "runtimes": ["default"],
         "preload": "OnFirstRead",
+        "sharedWith": [],
     }
 
 

@@ -63,6 +63,7 @@ def test_a_quota_holds_over_the_cluster_and_can_be_lowered(cluster, s3):
         return sum(disk_use(each) for each in cluster.folder.glob("node*/cache/*/datasets/*/shared/objects/*"))
 
     assert 6 * MIB < used() <= 10 * MIB
+    assert folder.status()["cacheFull"]
     cluster.dataset(cache={"quota": 4 * MIB})
     until(lambda: used() <= 4 * MIB)
     epoch(folder, files)

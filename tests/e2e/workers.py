@@ -36,6 +36,7 @@ class Node:
         self.member = Member(name=name, address=f"127.0.0.1:{free_port()}", weight=weight)
         self.listen = self.member.address
         self.tiers = [TierConfig(path=str(self.folder / "cache"), size=size)]
+        self.tls_dir = ""
         self.secret = "what the members share"
         self.socket, self.log, self.process = self.folder / "worker.sock", self.folder / "worker.log", None
 
@@ -45,6 +46,7 @@ class Node:
         members = tuple(node.member for node in cluster.nodes)
         datasets = tuple(cluster.datasets.values())
         config = WorkerConfig(runtime=runtime, datasets=datasets, name=self.name, members=members, listen=self.listen)
+        config = msgspec.structs.replace(config, tls_dir=self.tls_dir)
         write_config(self.folder / "config.json", config)
 
     def start(self):

@@ -84,7 +84,7 @@ class Membership:
 
 
 async def watch_runtime(
-    namespace: str, runtime: str, me: Member, pod_ip: str, saved: Path
+    namespace: str, runtime: str, me: Member, pod_ip: str, tls_dir: str, saved: Path
 ) -> AsyncIterator[WorkerConfig]:
     """Starts with the value saved before a restart, so that a worker does not need the API server to come back."""
     config = None
@@ -93,7 +93,7 @@ async def watch_runtime(
     listen = _with_port("::" if ":" in pod_ip else "0.0.0.0")
     # It may be of an earlier pod, which had another role or other folders.
     if config and me in config.members and all(os.access(tier.path, os.W_OK) for tier in config.runtime.tiers):
-        yield config
+        yield (config := msgspec.structs.replace(config, tls_dir=tls_dir))
     else:
         config = None
     membership, changed = Membership(me, config.members if config else (), time.monotonic()), asyncio.Event()
@@ -122,7 +122,9 @@ async def watch_runtime(
             changed.clear()
             if parts and pods is not None:
                 members = membership.members(pods, time.monotonic())
-                latest = WorkerConfig(runtime=parts[0], datasets=parts[1], name=me.name, members=members, listen=listen)
+                latest = WorkerConfig(
+                    runtime=parts[0], datasets=parts[1], name=me.name, members=members, listen=listen, tls_dir=tls_dir
+                )
                 if latest != config:
                     write_config(saved, config := latest)
                     yield config

@@ -59,6 +59,7 @@ class WorkerFile(_Written, kw_only=True):
     socket: str = "/run/stoker/worker.sock"
     listen: str = ""
     secret: str = ""
+    tls_dir: str = ""
     members: list[Member] = []
     tiers: list[_Tier]
     processes: int = 1
@@ -101,14 +102,15 @@ def _config(file: WorkerFile, folder: Path) -> dict[str, Any]:
     if members:
         _check_members(members, name, file.secret.strip())
         listen = listen or next(member.address for member in members if member.name == name)
-    elif listen:
-        raise BadInput("`listen` is for peers, and there are no `members`")
+    elif listen or file.tls_dir:
+        raise BadInput("`listen` and `tlsDir` are for peers, and there are no `members`")
     return {
         "runtime": {"tiers": tiers, "processes": file.processes, "secret": file.secret.strip()},
         "datasets": [_dataset(dataset) for dataset in file.datasets],
         "name": name,
         "members": members,
         "listen": listen,
+        "tlsDir": file.tls_dir and str(beside(folder, file.tls_dir)),
     }
 
 

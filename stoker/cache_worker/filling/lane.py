@@ -22,10 +22,10 @@ from stoker.protocol.peer_messages import Absent
 
 
 class Lane:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, tls_dir: str) -> None:
         self.channel = Channel(sock, messages.ToLane, self._handle)
-        self._client = PeerClient()
-        self._server = PeerServer(lambda request: self.channel.call(request.message))
+        self._client = PeerClient(tls_dir)
+        self._server = PeerServer(lambda request: self.channel.call(request.message), tls_dir)
         self._links: dict[str, SourceLink] = {}
         self._tickets: dict[int, Bytes | None] = {}
 
@@ -72,9 +72,9 @@ class Lane:
             self._tickets[ticket] = payload
 
 
-async def serve(fd: int) -> None:
+async def serve(fd: int, tls_dir: str) -> None:
     tune_allocation()
-    lane = Lane(socket.socket(fileno=fd))
+    lane = Lane(socket.socket(fileno=fd), tls_dir)
     try:
         await asyncio.shield(lane.channel.closed)
     finally:
@@ -82,4 +82,4 @@ async def serve(fd: int) -> None:
 
 
 if __name__ == "__main__":
-    process.run("worker", serve(int(sys.argv[1])))
+    process.run("worker", serve(int(sys.argv[1]), sys.argv[2]))

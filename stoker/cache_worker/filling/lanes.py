@@ -87,13 +87,14 @@ class _Ticket:
 class Lanes:
     """A call that was with a lane when it died raises `Disconnected`, and can be repeated at once."""
 
-    def __init__(self, roster: Roster, answer_peer: Handler, listener: socket.socket | None) -> None:
+    def __init__(self, roster: Roster, answer_peer: Handler, listener: socket.socket | None, tls_dir: str) -> None:
         self.source_gate = Gate()
         self.peer_gate = Gate()
         """Apart from the source's: two workers with full gates would otherwise wait for each other."""
         self._roster = roster
         self._answer_peer = answer_peer
         self._listener = listener
+        self._tls_dir = tls_dir
         self._identity = messages.Identify("", "")
         self._keepers: list[asyncio.Task[None]] = []
         self._lanes: list[_Lane] = []
@@ -174,7 +175,8 @@ class Lanes:
             lane = _Lane(Channel(ours, messages.FromLane, self._answer_peer))
             try:
                 with theirs:
-                    process = run_child("stoker.cache_worker.filling.lane", [str(theirs.fileno())], [theirs.fileno()])
+                    arguments = [str(theirs.fileno()), self._tls_dir]
+                    process = run_child("stoker.cache_worker.filling.lane", arguments, [theirs.fileno()])
                     await until_first(process, self._use(lane))
             finally:
                 lane.channel.close()

@@ -9,6 +9,7 @@ import msgspec
 from crc32c import crc32c
 
 from stoker.api.errors import PeerDown, from_reason
+from stoker.cache_worker.peers.tls import tls_context
 from stoker.cache_worker.peers.wire import Frame, Wire, proof, split_address
 from stoker.cache_worker.tiers.payload import WORTH_A_THREAD
 from stoker.protocol.channel import Done, Failed, Message
@@ -21,8 +22,9 @@ _DECODER = msgspec.msgpack.Decoder(Reply | Challenge | Proof | Data | Done | Fai
 
 
 class PeerClient:
-    def __init__(self) -> None:
+    def __init__(self, tls_dir: str = "") -> None:
         self.secret = ""
+        self._tls = tls_context(tls_dir, server=False)
         self._idle: defaultdict[Member, list[Wire]] = defaultdict(list)
 
     async def call(self, member: Member, request: Message, patience: float | None) -> Frame:
@@ -63,7 +65,8 @@ class PeerClient:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 host, port = split_address(member.address)
-                _, wire = await asyncio.get_running_loop().create_connection(lambda: Wire(_DECODER), host, port)
+                connect = asyncio.get_running_loop().create_connection
+                _, wire = await connect(lambda: Wire(_DECODER), host, port, ssl=self._tls)
         except OSError as error:
             raise PeerDown(error.strerror or "it does not answer") from None
         try:

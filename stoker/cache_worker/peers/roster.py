@@ -31,9 +31,9 @@ _WORTH_A_WARNING_SECONDS = 5
 
 
 class Roster:
-    def __init__(self, born: float) -> None:
+    def __init__(self, born: float, tls_dir: str) -> None:
         self.born = born
-        self.client = PeerClient()
+        self.client = PeerClient(tls_dir)
         self.me = Member(name="")
         self.others: list[Member] = []
         self.placement = Placement([self.me])

@@ -10,6 +10,7 @@ import msgspec
 from crc32c import crc32c
 
 from stoker.api.errors import PeerDown, StokerError, Unavailable
+from stoker.cache_worker.peers.tls import tls_context
 from stoker.cache_worker.peers.wire import Wire, proof, split_address
 from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, FilePart
 from stoker.protocol.channel import Failed, Handler, Parcel, answer
@@ -33,10 +34,11 @@ def listen(address: str) -> socket.socket:
 
 
 class PeerServer:
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, tls_dir: str = "") -> None:
         """The handler answers with `Extent` to have a file's bytes sent."""
         self.name = self.secret = ""
         self._handler = handler
+        self._tls = tls_context(tls_dir, server=True)
         self._sending = asyncio.Semaphore(_SENDING)
 
     async def serve(self, listener: socket.socket) -> None:
@@ -47,7 +49,9 @@ class PeerServer:
                 super().connection_made(transport)
                 spawn(serve_one(self))
 
-        server = await asyncio.get_running_loop().create_server(lambda: Accepted(_DECODER), sock=listener, backlog=4096)
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Accepted(_DECODER), sock=listener, backlog=4096, ssl=self._tls
+        )
         try:
             await asyncio.Future()
         finally:

@@ -56,7 +56,11 @@ class Cache:
         self.shelves = self.space.shelves
         self._writing: SingleFlight[None] = SingleFlight()
         self._pins: dict[bytes, list[int]] = {}
-        self._complained = -float(_COMPLAINT_SECONDS)
+        self._complained = self._overflowed = -float(_COMPLAINT_SECONDS)
+
+    @property
+    def is_full(self) -> bool:
+        return time.monotonic() - max(self._complained, self._overflowed) < _COMPLAINT_SECONDS
 
     async def loaded(self) -> None:
         for tier in self.tiers:
@@ -141,7 +145,12 @@ class Cache:
 
         async def write() -> None:
             length, pinned = block_length(size, block), self._is_pinned(file, block)
-            if not self._has(key) and (place := self.space.place(length, wanted, for_reader, pinned)):
+            if self._has(key):
+                return
+            place = self.space.place(length, wanted, for_reader, pinned)
+            if wanted is Standing.KEPT and (not place or place.standing is not wanted):
+                self._overflowed = time.monotonic()
+            if place:
                 async with self.space.reserve(place, length) as granted:
                     if granted:
                         await self.shelves[place.tier].write(key, payload, length, place.standing)
