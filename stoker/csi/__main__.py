@@ -7,28 +7,25 @@ from pathlib import Path
 import grpc
 
 from stoker.api.names import CSI_DRIVER
-from stoker.csi.memory_tiers import MemoryTiers
+from stoker.csi.cluster import Cluster
 from stoker.csi.node import Node
-from stoker.csi.owners import ReadMetadata, read_from_cluster
-from stoker.csi.records import Records
+from stoker.csi.plugin import Plugin
 from stoker.csi.services import csi_services, registration_service
-from stoker.csi.volumes import Volumes
 from stoker.protocol import process
 
 _GRACE_SECONDS = 1
 
 
-async def serve(node: Node, kubelet_dir: Path, ready_file: Path, read_metadata: ReadMetadata) -> None:
+async def serve(node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluster, host_mount_dir: Path | None) -> None:
     plugin_dir = kubelet_dir / "plugins" / CSI_DRIVER
-    volumes = Volumes(node, Records(plugin_dir / "mounts"), read_metadata)
-    volumes.recover()
+    plugin = Plugin(node, cluster, plugin_dir, host_mount_dir)
 
     ready_file.unlink(missing_ok=True)
     registered = asyncio.Event()
     endpoint = plugin_dir / "csi.sock"
     # kubelet dials the endpoint as soon as it sees the second socket.
     servers = [
-        await _listen(endpoint, csi_services(volumes, node.name, kubelet_dir / "pods")),
+        await _listen(endpoint, csi_services(plugin, node.name, kubelet_dir / "pods")),
         await _listen(
             kubelet_dir / "plugins_registry" / f"{CSI_DRIVER}-reg.sock", [registration_service(endpoint, registered)]
         ),
@@ -36,11 +33,14 @@ async def serve(node: Node, kubelet_dir: Path, ready_file: Path, read_metadata: 
     try:
         await registered.wait()
         ready_file.touch()
-        await MemoryTiers(node).run()
+        await plugin.run()
+    except asyncio.CancelledError:
+        await plugin.outlast_the_release(endpoint)
+        raise
     finally:
         for server in reversed(servers):
             await server.stop(_GRACE_SECONDS)
-        volumes.close()
+        plugin.close()
 
 
 async def _listen(socket: Path, services: list[grpc.GenericRpcHandler]) -> grpc.aio.Server:
@@ -57,9 +57,14 @@ def main() -> None:
     parser.add_argument("--node-root", required=True, type=Path, help="where the node's root is mounted")
     parser.add_argument("--kubelet-dir", required=True, type=Path, help="kubelet's root, here and on the node")
     parser.add_argument("--ready-file", required=True, type=Path, help="made once kubelet has accepted the plugin")
+    parser.add_argument("--daemon-set", required=True, help="the plugin's own, as NAMESPACE/NAME")
+    parser.add_argument("--host-mount-dir", type=Path, help="where to keep the Datasets that have hostMount")
     arguments = parser.parse_args()
     node = Node(arguments.node, arguments.node_root)
-    process.run("node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file, read_from_cluster))
+    cluster = Cluster(arguments.daemon_set)
+    process.run(
+        "node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file, cluster, arguments.host_mount_dir)
+    )
 
 
 if __name__ == "__main__":

@@ -8,12 +8,11 @@ import fcntl
 import logging
 import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from stoker.api.names import MEMORY_DIR, RUN_DIR, SAVED_CONFIG
+from stoker.api.names import MEMORY_DIR
 from stoker.csi.node import Node
 
 log = logging.getLogger(__name__)
@@ -34,8 +33,6 @@ class _Runtime(msgspec.Struct):
 
 
 class _SavedConfig(msgspec.Struct):
-    """Only what is needed here, so that any version of the worker may have written it."""
-
     runtime: _Runtime
 
 
@@ -69,10 +66,8 @@ class MemoryTiers:
 
     def _locks(self) -> set[Path]:
         locks = set(self._node.path(MEMORY_DIR).glob(f"*/{_LOCK}"))
-        for saved in self._node.path(RUN_DIR).glob(f"*/{SAVED_CONFIG}"):
-            with suppress(OSError, msgspec.DecodeError):
-                tiers = msgspec.json.decode(saved.read_bytes(), type=_SavedConfig).runtime.tiers
-                locks |= {self._node.path(tier.path) / _LOCK for tier in tiers if tier.medium == "Memory"}
+        for saved in self._node.saved_configs(_SavedConfig):
+            locks |= {self._node.path(tier.path) / _LOCK for tier in saved.runtime.tiers if tier.medium == "Memory"}
         return locks
 
 

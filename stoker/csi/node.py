@@ -3,16 +3,23 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import msgspec
 
 from stoker.api.errors import NotFound, StokerError, Unavailable
-from stoker.api.names import RUN_DIR, WORKER_SOCKET
+from stoker.api.names import RUN_DIR, SAVED_CONFIG, WORKER_SOCKET
 from stoker.protocol.worker_client import describe
 from stoker.protocol.worker_messages import Attach, Attached
 
 _MAX_LINKS = 40
 _RETRY_SECONDS = 0.2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,12 @@ class Node:
                 resolved = candidate
         return self.root.joinpath(*resolved.parts[1:])
 
+    def saved_configs(self, kind: type[T]) -> Iterator[T]:
+        """Each worker's last configuration. `kind` has only what is needed, so any version may have written it."""
+        for saved in self.path(RUN_DIR).glob(f"*/{SAVED_CONFIG}"):
+            with suppress(OSError, msgspec.DecodeError):
+                yield msgspec.json.decode(saved.read_bytes(), type=kind)
+
     async def find_worker(self, attach: Attach) -> tuple[Path, Attached]:
         """The socket of the worker here that serves the Dataset, whichever runtime it belongs to, and its answer."""
         deadline = time.monotonic() + self.patience
@@ -50,16 +63,21 @@ class Node:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _ask_workers(self, attach: Attach) -> tuple[Path, Attached]:
-        failures: dict[str, StokerError] = {}
+        answers, failures = [], dict[str, StokerError]()
         for socket in sorted(self.path(RUN_DIR).glob(f"*/{WORKER_SOCKET}")):
             try:
-                return socket, await describe(socket, attach)
-            except (NotFound, Unavailable) as error:
+                answers.append((socket, await describe(socket, attach)))
+            except StokerError as error:
                 failures[socket.parent.name] = error
+        if answers:
+            return min(answers, key=lambda answer: answer[1].rank)
+        for failure in failures.values():
+            if not isinstance(failure, NotFound | Unavailable):
+                raise failure
         if not failures:
             raise Unavailable(
                 f"no cache worker runs on node {self.name}: "
-                "give the pod a nodeSelector that matches the nodes of the Dataset's CacheRuntime"
+                "the Dataset's CacheRuntime must select this node and tolerate its taints"
             )
         kind = NotFound if all(isinstance(error, NotFound) for error in failures.values()) else Unavailable
         causes = "; ".join(f"runtime {runtime}: {error}" for runtime, error in failures.items())

@@ -3,7 +3,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 
@@ -29,30 +29,54 @@ class MountRecord(msgspec.Struct, kw_only=True, rename="camel"):
     targets: dict[VolumeRole, str] = {}
 
 
-class Records:
-    """A folder for each record, which also holds the mount's control directory."""
+class User(msgspec.Struct):
+    """A pod or, with neither field, the node itself."""
 
-    def __init__(self, directory: Path) -> None:
+    reader: str = ""
+    job: str = ""
+
+
+class ShareRecord(msgspec.Struct, kw_only=True, rename="camel"):
+    """One snapshot of one Dataset, for all who use the node's shared server."""
+
+    format: Literal[1] = 1
+    dataset: str
+    snapshot: str
+    worker_socket: str
+    cache_dirs: list[str]
+    targets: dict[str, User] = {}
+    on_host: bool = False
+    """Whether it has been mounted for the node itself, whose users may go on after it is unmounted."""
+
+
+R = TypeVar("R", MountRecord, ShareRecord)
+
+
+class Records(Generic[R]):
+    """A folder for each record, which also holds a sidecar's control directory."""
+
+    def __init__(self, directory: Path, kind: type[R]) -> None:
         self._directory = directory
+        self._kind: type[R] = kind
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def control_dir(self, key: str) -> Path:
         return self._directory / key / "control"
 
-    def load(self) -> dict[str, MountRecord]:
-        records = {}
+    def load(self) -> dict[str, R]:
+        records: dict[str, R] = {}
         for folder in self._directory.iterdir():
             try:
-                records[folder.name] = msgspec.json.decode((folder / _RECORD).read_bytes(), type=MountRecord)
+                records[folder.name] = msgspec.json.decode((folder / _RECORD).read_bytes(), type=self._kind)
             except msgspec.ValidationError as error:
                 log.warning("Leaving %s to the version that wrote it: %s", folder / _RECORD, error)
             except (FileNotFoundError, msgspec.DecodeError):
                 self.remove(folder.name)
         return records
 
-    def save(self, key: str, record: MountRecord) -> None:
+    def save(self, key: str, record: R) -> None:
         # No fsync: what a power cut loses describes mounts that it ended too.
-        self.control_dir(key).mkdir(parents=True, exist_ok=True)
+        (self._directory / key).mkdir(exist_ok=True)
         draft = self._directory / key / f"{_RECORD}.new"
         draft.write_bytes(msgspec.json.encode(record))
         draft.replace(draft.with_name(_RECORD))

@@ -1,4 +1,4 @@
-"""The gRPC services that kubelet calls, as thin translations to `Volumes`."""
+"""The gRPC services that kubelet calls, as thin translations to `Plugin`."""
 
 import asyncio
 import logging
@@ -14,10 +14,10 @@ from google.protobuf.message_factory import GetMessageClass
 from stoker import __version__
 from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError, Unavailable
 from stoker.api.names import CSI_DRIVER
+from stoker.csi.plugin import Plugin
 from stoker.csi.proto import csi_pb2 as csi
 from stoker.csi.proto import registration_pb2 as registration
 from stoker.csi.volume_request import parse_request
-from stoker.csi.volumes import Volumes
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +31,18 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 }
 
 
-def csi_services(volumes: Volumes, node_name: str, pods_dir: Path) -> list[grpc.GenericRpcHandler]:
+def csi_services(plugin: Plugin, node_name: str, pods_dir: Path) -> list[grpc.GenericRpcHandler]:
     def target(path: str) -> Path:
         if pods_dir not in Path(path).parents or ".." in Path(path).parts:
             raise BadInput(f"{path!r} is not below {pods_dir}: set the chart's nodePlugin.kubeletDir to kubelet's root")
         return Path(path)
 
     async def publish(request: csi.NodePublishVolumeRequest) -> Message:
-        await volumes.publish(parse_request(request.volume_context, target(request.target_path)))
+        await plugin.publish(parse_request(request.volume_context, target(request.target_path)))
         return csi.Empty()
 
     async def unpublish(request: csi.NodeUnpublishVolumeRequest) -> Message:
-        await volumes.unpublish(target(request.target_path))
+        await plugin.unpublish(target(request.target_path))
         return csi.Empty()
 
     services = csi.DESCRIPTOR.services_by_name

@@ -25,7 +25,8 @@ class VolumeRequest:
     pod_uid: str
     dataset: str
     snapshot: str
-    role: VolumeRole
+    role: VolumeRole | None
+    """None for a volume that the node's shared server is to serve."""
     target: Path
 
     @property
@@ -39,9 +40,11 @@ def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
     if unknown := sorted(key for key in context if key not in known and not key.startswith(_KUBELET)):
         raise BadInput(f"{unknown[0][:80]!r} is not a volume attribute: they are {', '.join(known)}")
     try:
-        role = VolumeRole(context.get(ROLE_ATTRIBUTE, ""))
+        role = VolumeRole(context[ROLE_ATTRIBUTE]) if ROLE_ATTRIBUTE in context else None
     except ValueError:
         raise BadInput(f"the volume attribute {ROLE_ATTRIBUTE!r} must be {' or '.join(VolumeRole)}") from None
+    if DATASET_ATTRIBUTE not in context:
+        raise BadInput(f"the volume names no Dataset: write volumeAttributes: {{{DATASET_ATTRIBUTE}: NAME}}")
     try:
         namespace, pod, uid = (context[f"{_KUBELET}pod.{key}"] for key in ("namespace", "name", "uid"))
     except KeyError:
@@ -50,8 +53,8 @@ def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
         namespace=checked_name(namespace, "namespace"),
         pod=pod,
         pod_uid=checked_name(uid, "pod uid"),
-        dataset=checked_name(context.get(DATASET_ATTRIBUTE, ""), "Dataset name"),
-        snapshot=checked_snapshot(context[SNAPSHOT_ATTRIBUTE]) if SNAPSHOT_ATTRIBUTE in context else "",
+        dataset=checked_name(context[DATASET_ATTRIBUTE].strip(), "Dataset name"),
+        snapshot=checked_snapshot(context[SNAPSHOT_ATTRIBUTE].strip()) if SNAPSHOT_ATTRIBUTE in context else "",
         role=role,
         target=target,
     )

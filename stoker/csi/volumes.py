@@ -1,4 +1,4 @@
-"""Publishes the two volumes that a pod has for each Dataset, in either order and any number of times.
+"""Publishes the two volumes that a pod with a sidecar has for each Dataset, in either order and any number of times.
 
 The first to arrive asks the worker and fixes the snapshot. The data volume is the FUSE mount, with its keeper.
 The control volume is a bind of a directory that belongs to the plugin, so the keeper can listen there before that
@@ -7,18 +7,18 @@ volume exists. No path under a FUSE mount is ever touched here: with no server, 
 
 import asyncio
 import logging
-from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from stoker.api.errors import BadInput
 from stoker.api.names import VolumeRole
+from stoker.csi.cluster import Cluster
+from stoker.csi.grants import grant
 from stoker.csi.node import Node
-from stoker.csi.owners import ReadMetadata, job_of
 from stoker.csi.records import MountRecord, Records
 from stoker.csi.volume_request import VolumeRequest
 from stoker.fuse_sidecar.keeper import Keeper
-from stoker.fuse_sidecar.mounting import bind_read_only, is_mounted, unmount
+from stoker.fuse_sidecar.mounting import bind_read_only, is_mounted, remove_mount_point, unmount
 from stoker.protocol.control_dir import cache_dir
 from stoker.protocol.worker_messages import Attach
 
@@ -26,13 +26,17 @@ log = logging.getLogger(__name__)
 
 
 class Volumes:
-    def __init__(self, node: Node, disk: Records, read_metadata: ReadMetadata) -> None:
-        self._read_metadata = read_metadata
+    def __init__(self, node: Node, disk: Records[MountRecord], cluster: Cluster) -> None:
+        self._cluster = cluster
         self._node = node
         self._disk = disk
         self._records: dict[str, MountRecord] = {}
         self._keepers: dict[str, Keeper] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._records)
 
     def recover(self) -> None:
         """Listen again for the mounts of an earlier plugin; their servers bring the descriptors back."""
@@ -52,12 +56,14 @@ class Volumes:
             self._keepers.pop(key).close()
 
     async def publish(self, request: VolumeRequest) -> None:
+        assert request.role
         key, target = request.key, request.target
         async with self._locks.setdefault(key, asyncio.Lock()):
             record = self._records.get(key) or await self._new_record(request)
             if record.targets.setdefault(request.role, str(target)) != str(target):
                 raise BadInput(f"the pod already has a {request.role} volume for Dataset {request.dataset}")
             self._disk.save(key, record)
+            self._disk.control_dir(key).mkdir(exist_ok=True)
             self._records[key] = record
             try:
                 await (self._mount_data if request.role is VolumeRole.DATA else self._bind_control)(key, target)
@@ -70,26 +76,18 @@ class Volumes:
     async def unpublish(self, target: Path) -> None:
         key = next((key for key, record in self._records.items() if str(target) in record.targets.values()), None)
         if key is None:
-            _clear(target)
+            remove_mount_point(target)
             return
         async with self._locks.setdefault(key, asyncio.Lock()):
             self._withdraw(key, target)
 
     async def _new_record(self, request: VolumeRequest) -> MountRecord:
-        dataset, reader = f"{request.namespace}/{request.dataset}", f"{request.namespace}/{request.pod}"
-        # A mount that names its snapshot must not decide that of its job's other mounts.
-        job = (
-            ""
-            if request.snapshot
-            else await job_of(self._read_metadata, request.namespace, request.pod, request.pod_uid)
-        )
-        attach = Attach(dataset=dataset, snapshot=request.snapshot, job=job, reader=reader)
-        socket, attached = await self._node.find_worker(attach)
+        attach, socket, attached = await grant(request, self._node, self._cluster)
         return MountRecord(
-            dataset=dataset,
+            dataset=attach.dataset,
             snapshot=attached.snapshot,
-            job=job,
-            reader=reader,
+            job=attach.job,
+            reader=attach.reader,
             worker_socket=str(socket),
             cache_dirs=list(attached.cache_dirs),
         )
@@ -123,7 +121,7 @@ class Volumes:
         record = self._records.get(key)
         if record and record.targets.get(VolumeRole.DATA) == str(target):
             self._close_keeper(key)
-        _clear(target)
+        remove_mount_point(target)
         if record is None:
             return
         record.targets = {role: path for role, path in record.targets.items() if path != str(target)}
@@ -136,9 +134,3 @@ class Volumes:
     def _close_keeper(self, key: str) -> None:
         if keeper := self._keepers.pop(key, None):
             keeper.close()
-
-
-def _clear(target: Path) -> None:
-    unmount(target)
-    with suppress(FileNotFoundError):
-        target.rmdir()

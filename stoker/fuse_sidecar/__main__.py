@@ -9,15 +9,37 @@ from stoker.api.errors import Unavailable
 from stoker.fuse_sidecar import UNMOUNTED
 from stoker.protocol import process
 from stoker.protocol.children import keep_running
+from stoker.protocol.control_dir import keeper_socket
 
 _WAIT_SECONDS = 30
+_LOOK_SECONDS = 0.1
 
 
 async def supervise(control_dirs: list[Path]) -> None:
     """A crashed server is back at once, where a crashed container would wait out kubelet's back-off."""
-    servers = [keep_running("stoker.fuse_sidecar", ["serve", str(path)], UNMOUNTED.__ne__) for path in control_dirs]
-    await asyncio.gather(*servers)
+    await asyncio.gather(*map(_keep_serving, control_dirs))
     await asyncio.Future()  # all are unmounted, and a sidecar that exits is started again
+
+
+async def share(parent: Path) -> None:
+    """Serve each control directory that the node plugin puts in `parent`, for as long as it is there."""
+    servers: dict[Path, asyncio.Task[int]] = {}
+    try:
+        while True:
+            present = {path for path in parent.glob("*") if keeper_socket(path).exists()}
+            for path in present - servers.keys():
+                servers[path] = process.spawn(_keep_serving(path))
+            for path in servers.keys() - present:
+                servers.pop(path).cancel()
+            await asyncio.sleep(_LOOK_SECONDS)
+    finally:
+        for server in servers.values():
+            server.cancel()
+        await asyncio.gather(*servers.values(), return_exceptions=True)
+
+
+async def _keep_serving(control_dir: Path) -> int:
+    return await keep_running("stoker.fuse_sidecar", ["serve", str(control_dir)], UNMOUNTED.__ne__)
 
 
 async def wait(control_dirs: list[Path]) -> None:
@@ -34,6 +56,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in (("supervise", "keep one server running for each"), ("wait", "return once each is served")):
         commands.add_parser(name, help=summary).add_argument("control_dirs", type=Path, nargs="+")
+    commands.add_parser("share", help="serve those that come and go in a folder").add_argument("parent", type=Path)
     one = commands.add_parser("serve", help="serve one mount")
     one.add_argument("control_dir", type=Path)
     one.add_argument("--engine", choices=["direct", "pyfuse3"], default="direct")
@@ -43,6 +66,8 @@ def main() -> None:
 
         if process.run("server", serve(arguments.control_dir, arguments.engine)):
             sys.exit(UNMOUNTED)
+    elif arguments.command == "share":
+        process.run("servers", share(arguments.parent))
     else:
         process.run("sidecar", (supervise if arguments.command == "supervise" else wait)(arguments.control_dirs))
 

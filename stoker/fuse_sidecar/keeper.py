@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import select
 import socket
 import stat
 from collections.abc import Sequence
@@ -61,6 +62,15 @@ class Keeper:
             raise
         mounting.widen_read_ahead(target)
         self._hold(HeldMount(device, Descriptor(os.memfd_create("stoker-mount-state")), connection))
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it holds a mount that the kernel still has, if only for a file that is open on it."""
+        if not self.held:
+            return False
+        poll = select.poll()
+        poll.register(self.held.device.fd, select.POLLERR)
+        return not poll.poll(0)
 
     def listen(self) -> None:
         self._listener = Listener(keeper_socket(self._control_dir), 0o666, self._accept)

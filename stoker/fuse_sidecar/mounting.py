@@ -78,6 +78,11 @@ def bind_read_only(source: Path, target: Path) -> None:
         staging.rmdir()
 
 
+def bind(source: Path, target: Path) -> None:
+    """With the source's flags. If that is the root of a FUSE mount, its server is not asked anything."""
+    _mount(str(source), target, "", _BIND)
+
+
 def unmount(path: Path) -> None:
     """Detach the mount at `path`, if there is one, however busy or dead it is."""
     if os.geteuid():
@@ -88,6 +93,12 @@ def unmount(path: Path) -> None:
         errno.ENOENT,
     ):
         _checked(-1, f"unmount {path}")
+
+
+def remove_mount_point(path: Path) -> None:
+    unmount(path)
+    with contextlib.suppress(FileNotFoundError):
+        path.rmdir()
 
 
 def _open_device() -> Descriptor:

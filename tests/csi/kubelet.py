@@ -34,6 +34,20 @@ class FakeWorker:
         return Attached(parcel.message.snapshot or answer, [CACHE])
 
 
+class FakeCluster:
+    def __init__(self, objects):
+        self._objects = objects
+
+    async def metadata(self, path):
+        return self._objects.get(path)
+
+    async def obstacle(self, namespace, name):
+        return ""
+
+    async def is_uninstalled(self):
+        return False
+
+
 class Kubelet:
     def __init__(self, root):
         self.root = root
@@ -51,11 +65,10 @@ class Kubelet:
         return self.workers[-1]
 
     async def start_plugin(self):
-        async def read(path):
-            return self.metadata.get(path)
-
         node = Node("node1", self.root, 0.5)
-        self._plugin = asyncio.create_task(serve(node, self.directory, self.root / "ready", read))
+        self._plugin = asyncio.create_task(
+            serve(node, self.directory, self.root / "ready", FakeCluster(self.metadata), None)
+        )
         self._endpoint = self.directory / "plugins_registry/csi.stoker.dev-reg.sock"
         async with asyncio.timeout(10):
             while not self._endpoint.exists():
@@ -82,7 +95,7 @@ class Kubelet:
 
     async def publish(self, volume, target=None, **attributes):
         pod = {"namespace": "team", "name": "train", "uid": "uid-1"}
-        context = {"dataset": "imagenet", "role": volume} | attributes
+        context = {key: value for key, value in ({"dataset": "imagenet", "role": volume} | attributes).items() if value}
         context |= {f"csi.storage.k8s.io/pod.{key}": value for key, value in pod.items()}
         request = csi.NodePublishVolumeRequest(target_path=str(target or self.target(volume)), volume_context=context)
         await self.call("csi.v1.Node/NodePublishVolume", request)

@@ -1,6 +1,7 @@
 import pytest
 
-from stoker.csi.owners import Metadata, Owner, job_of
+from stoker.csi.cluster import Metadata, Owner
+from stoker.csi.owners import job_of
 
 VERSIONS = {"Job": "batch/v1", "CronJob": "batch/v1", "JobSet": "jobset.x-k8s.io/v1alpha2"}
 POD = "/api/v1/namespaces/team/pods/train"

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from stoker.api.errors import AccessDenied
-from stoker.csi.owners import Metadata, Owner
+from stoker.csi.cluster import Metadata, Owner
 from stoker.csi.proto import csi_pb2 as csi
 from stoker.fuse_sidecar.mounting import unmount
 from stoker.protocol import keeper_messages
@@ -162,6 +162,13 @@ async def test_the_call_waits_for_whichever_runtime_learns_of_the_dataset(kubele
     assert len(mounts(kubelet)) == 2
 
 
+@needs_root
+async def test_a_claim_that_no_server_takes_up_fails_and_leaves_nothing_behind(kubelet, worker):
+    assert "has not started a server" in await failure(kubelet.publish("claim", role=None))
+    left = [*(kubelet.root / "run/stoker/default/shared").iterdir(), *kubelet.records.with_name("shares").iterdir()]
+    assert (mounts(kubelet), left) == ([], [])
+
+
 async def test_a_pod_that_must_wait_is_told_why(kubelet):
     assert "UNAVAILABLE: no cache worker runs on node node1" in await failure(kubelet.publish("data"))
     worker = kubelet.add_worker("default", {"other-team/imagenet": "first"})
@@ -176,7 +183,7 @@ async def test_a_pod_that_must_wait_is_told_why(kubelet):
     [
         ({"dataset": "../imagenet"}, "not a Dataset name"),
         ({"dataset": "other-team/imagenet"}, "not a Dataset name"),
-        ({"dataset": "imagenet\n"}, "not a Dataset name"),
+        ({"dataset": "image net"}, "not a Dataset name"),
         ({"namespace": "other-team"}, "'namespace' is not a volume attribute"),
         ({"snapshot": "../x"}, "not a snapshot's id"),
         ({"role": "cache"}, "must be data or control"),

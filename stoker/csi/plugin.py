@@ -1,0 +1,65 @@
+"""All that the node plugin keeps mounted."""
+
+import asyncio
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.api.errors import Unavailable
+from stoker.csi.cluster import Cluster
+from stoker.csi.grants import grant
+from stoker.csi.host_mounts import HostMounts
+from stoker.csi.memory_tiers import MemoryTiers
+from stoker.csi.node import Node
+from stoker.csi.records import MountRecord, Records, ShareRecord
+from stoker.csi.shares import Shares
+from stoker.csi.volume_request import VolumeRequest
+from stoker.csi.volumes import Volumes
+from stoker.protocol.process import until_first
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1
+
+
+class Plugin:
+    def __init__(self, node: Node, cluster: Cluster, directory: Path, host_mount_dir: Path | None) -> None:
+        self._node, self._cluster = node, cluster
+        self._volumes = Volumes(node, Records(directory / "mounts", MountRecord), cluster)
+        self._shares = Shares(Records(directory / "shares", ShareRecord), 2 * node.patience)
+        self._host_mounts = HostMounts(node, host_mount_dir, self._shares)
+        self._volumes.recover()
+        self._shares.recover()
+
+    async def publish(self, request: VolumeRequest) -> None:
+        if request.role:
+            await self._volumes.publish(request)
+        elif not self._shares.is_mounted_at(request.target):  # a repeat must not depend on the worker or the API
+            await self._shares.publish(request.target, await grant(request, self._node, self._cluster))
+
+    async def unpublish(self, target: Path) -> None:
+        if not self._shares.unpublish(target):
+            await self._volumes.unpublish(target)
+
+    async def run(self) -> None:
+        await until_first(MemoryTiers(self._node).run(), self._host_mounts.run())
+
+    async def outlast_the_release(self, socket: Path) -> None:
+        """After `helm uninstall` no plugin follows, and kubelet could never finish deleting a pod that has a volume.
+        So this one stays until the last such pod has gone, or a new installation has taken the socket."""
+        with suppress(Unavailable, FileNotFoundError):
+            ours = socket.stat().st_ctime_ns
+            if not await self._cluster.is_uninstalled():
+                return
+            self._host_mounts.remove_all()
+            log.warning("Stoker is uninstalled; staying until the pods that have its volumes are deleted")
+            while self._volumes.in_use or self._shares.in_use:
+                await asyncio.sleep(_LOOK_SECONDS)
+                if socket.stat().st_ctime_ns != ours:
+                    os._exit(0)  # closing a socket removes its path, which is now the new plugin's
+                self._shares.give_up_unserved()
+
+    def close(self) -> None:
+        self._volumes.close()
+        self._shares.close()

@@ -1,0 +1,90 @@
+"""One FUSE mount for every claim, inline volume and host mount of one snapshot on this node.
+
+It is mounted at its first user's path, and bound from any user's to the next one's, so it lasts as long as they do.
+Its server is started by the worker's pod, on seeing the control directory that is made here.
+"""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from stoker.api.errors import StokerError
+from stoker.api.names import SHARED_DIR
+from stoker.csi.records import ShareRecord, User
+from stoker.fuse_sidecar.keeper import Keeper
+from stoker.fuse_sidecar.mounting import bind, is_mounted, remove_mount_point, unmount
+from stoker.protocol.control_dir import cache_dir
+from stoker.protocol.process import spawn
+from stoker.protocol.worker_client import hold
+from stoker.protocol.worker_messages import Attach
+
+_RETRY_SECONDS = 1
+
+
+class Share:
+    def __init__(self, key: str, record: ShareRecord) -> None:
+        self.key, self.record = key, record
+        self.ended = False
+        """An ended share is remembered only for its users' paths."""
+        self._worker_socket = Path(record.worker_socket)
+        self._control_dir = self._worker_socket.parent / SHARED_DIR / key
+        self._holds: dict[str, asyncio.Task[None]] = {}
+        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()))
+
+    def resume(self) -> None:
+        """After the plugin's restart. The server brings the descriptor back."""
+        self.record.targets = {path: user for path, user in self.record.targets.items() if is_mounted(Path(path))}
+        self._listen()
+        for path in self.record.targets:
+            self._hold(path)
+
+    async def mount(self, target: Path, other: Path | None) -> None:
+        """`other` is where it is mounted already. The record must list `target`."""
+        unmount(target)
+        target.mkdir(parents=True, exist_ok=True)
+        if other:
+            bind(other, target)
+        else:
+            await self.keeper.mount(target, allow_other=True)
+            self._listen()
+        self._hold(str(target))
+
+    def unmount(self, target: Path) -> None:
+        remove_mount_point(target)
+        self.record.targets.pop(str(target), None)
+        if task := self._holds.pop(str(target), None):
+            task.cancel()
+
+    def close(self) -> None:
+        """Leaves the mount to its server."""
+        self.keeper.close()
+        while self._holds:
+            self._holds.popitem()[1].cancel()
+
+    def end(self) -> None:
+        """The server is stopped, and with no one holding the mount, the kernel fails what still waits on it."""
+        self.ended = True
+        self.close()
+        shutil.rmtree(self._control_dir, ignore_errors=True)
+
+    def _listen(self) -> None:
+        for index, on_node in enumerate(self.record.cache_dirs):
+            link = cache_dir(self._control_dir, index)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                link.symlink_to(on_node)  # the worker's pod has its tiers at their paths on the node
+        self.keeper.listen()
+
+    def _attach(self, user: User) -> Attach:
+        return Attach(dataset=self.record.dataset, snapshot=self.record.snapshot, job=user.job, reader=user.reader)
+
+    def _hold(self, path: str) -> None:
+        async def for_ever(attach: Attach) -> None:
+            while True:
+                with suppress(StokerError):
+                    await hold(self._worker_socket, attach)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+        if (user := self.record.targets[path]).reader:
+            self._holds[path] = spawn(for_ever(self._attach(user)))

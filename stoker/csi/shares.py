@@ -1,0 +1,129 @@
+"""The node's shared mounts: which one a new user joins, and when one ends."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from stoker.api.errors import Unavailable
+from stoker.csi.grants import Grant
+from stoker.csi.records import Records, ShareRecord, User
+from stoker.csi.share import Share
+from stoker.fuse_sidecar.mounting import is_mounted
+
+log = logging.getLogger(__name__)
+
+
+class Shares:
+    def __init__(self, disk: Records[ShareRecord], patience: float) -> None:
+        self._disk = disk
+        self._patience = patience
+        self._shares: list[Share] = []
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def in_use(self) -> bool:
+        return any(share.record.targets for share in self._shares)
+
+    def recover(self) -> None:
+        for key, record in self._disk.load().items():
+            self._shares.append(share := Share(key, record))
+            share.resume()
+            self._settle(share)
+
+    def close(self) -> None:
+        for share in self._shares:
+            share.close()
+
+    def at(self, target: Path) -> Share | None:
+        return next((share for share in self._shares if str(target) in share.record.targets), None)
+
+    def is_mounted_at(self, target: Path) -> bool:
+        return bool(self.at(target)) and is_mounted(target)
+
+    def on_host(self) -> dict[Path, Share]:
+        return {
+            Path(path): share
+            for share in self._shares
+            for path, user in share.record.targets.items()
+            if not user.reader
+        }
+
+    async def publish(self, target: Path, grant: Grant) -> None:
+        """Returns once the mount answers, as kubelet looks inside it for a subPath. Leaves nothing if it fails."""
+        async with self._locks.setdefault(grant.attach.dataset, asyncio.Lock()):
+            if self.is_mounted_at(target):
+                return
+            self.unpublish(target)
+            share, other = await self._choose(grant)
+            share.record.targets[str(target)] = User(grant.attach.reader, grant.attach.job)
+            share.record.on_host |= not grant.attach.reader
+            try:
+                self._disk.save(share.key, share.record)
+                await share.mount(target, other)
+                if not await self.is_served(share):
+                    raise Unavailable(f"the worker's pod has not started a server for {grant.attach.dataset} yet")
+            except BaseException:
+                self.unpublish(target)
+                raise
+        log.info("Mounted %s for %s", grant.attach.dataset, grant.attach.reader or "the node")
+
+    def unpublish(self, target: Path) -> bool:
+        """False if no share is there."""
+        if share := self.at(target):
+            share.unmount(target)
+            self._settle(share)
+        return bool(share)
+
+    def tidy(self) -> None:
+        for share in [share for share in self._shares if not share.record.targets]:
+            if not self._is_needed(share):
+                self._settle(share)
+
+    def give_up_unserved(self) -> None:
+        for share in self._shares:
+            if not share.keeper.ready.is_set():
+                share.end()
+
+    async def _choose(self, grant: Grant) -> tuple[Share, Path | None]:
+        """A share, and a path at which it is mounted unless it is new."""
+        wanted = ShareRecord(
+            dataset=grant.attach.dataset,
+            snapshot=grant.attached.snapshot,
+            worker_socket=str(grant.worker_socket),
+            cache_dirs=grant.attached.cache_dirs,
+        )
+        for share in [share for share in self._shares if _shows(share.record) == _shows(wanted)]:
+            if not share.ended and not share.keeper.held:
+                await self.is_served(share)  # if it went down together with the last plugin, nobody will bring it
+            other = next(filter(is_mounted, map(Path, share.record.targets)), None)
+            if other and share.keeper.is_alive:
+                return share, other
+        self._shares.append(share := Share(secrets.token_hex(8), wanted))
+        return share, None
+
+    async def is_served(self, share: Share) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(share.keeper.ready.wait(), self._patience)
+        return share.keeper.ready.is_set()
+
+    def _is_needed(self, share: Share) -> bool:
+        return bool(share.record.targets) or (
+            share.record.on_host and share.keeper.ready.is_set() and share.keeper.is_alive
+        )
+
+    def _settle(self, share: Share) -> None:
+        if self._is_needed(share):
+            self._disk.save(share.key, share.record)
+        else:
+            share.end()
+            self._shares.remove(share)
+            with suppress(FileNotFoundError):
+                self._disk.remove(share.key)
+
+
+def _shows(record: ShareRecord) -> tuple[object, ...]:
+    """The cache's folders tell a Dataset from an earlier one of the same name."""
+    return record.dataset, record.snapshot, record.worker_socket, record.cache_dirs
