@@ -10,19 +10,43 @@ image:
 defaultRuntime:
   # Whether to make the CacheRuntime `default`, which serves the Datasets that name no other.
   enabled: true
+  # Unless spec.nodeSelector is given: the nodes with the first of these labels that any node has own the data, and the
+  # others are clients. If no node has one, all own data. An upgrade keeps a label once it is chosen.
+  gpuLabels:
+    - nvidia.com/gpu.present=true
+    - cloud.google.com/gke-gpu=true
+    - kubernetes.azure.com/accelerator=nvidia
+    - feature.node.kubernetes.io/amd-gpu=true
   # See `kubectl explain cacheruntime.spec`.
   spec:
     nodeSelector: {}
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists}
       - {key: amd.com/gpu, operator: Exists}
+      - {key: sku, value: gpu}
     resources:
       requests: {cpu: 100m, memory: 256Mi}
     tiers:
       - {path: /var/lib/stoker, size: 10Gi}
 
+# The namespaces, such as team-a or team-*, whose Datasets may have `hostMount: true`.
+hostMountNamespaces: []
+
+networkPolicy:
+  # Whether to let only workers and the operator reach workers. It takes a network plugin that enforces policies.
+  enabled: true
+
+workers:
+  # Whether workers talk TLS to each other, with a certificate that the chart makes.
+  tls: false
+  # For a cloud's workload identity, such as eks.amazonaws.com/role-arn. A runtime's allow.nodeIdentity grants its use.
+  serviceAccountAnnotations: {}
+  # Likewise, such as azure.workload.identity/use: "true".
+  podLabels: {}
+
 sidecar:
   # It needs about 50Mi for each Dataset of its pod, and 150 bytes for each file that the pod has looked up.
+  # The container that serves a node's claims gets these requests too.
   resources:
     requests: {cpu: 50m, memory: 96Mi}
 
@@ -37,6 +61,8 @@ webhook:
 
 nodePlugin:
   kubeletDir: /var/lib/kubelet
+  # After an uninstall, the longest that it stays for pods that still have its volumes.
+  lingerSeconds: 86400
   tolerations:
     - operator: Exists
   resources:

@@ -1,32 +1,50 @@
-"""Run the operator or the webhook, in a pod made by the chart."""
+"""Run the operator, the webhook, or the update of the CRDs, in a pod made by the chart."""
 
 import argparse
 import asyncio
 import logging
 
 import kopf
+from kubernetes.aio.client import ApiClient
+from kubernetes.aio.config import load_incluster_config
 
+from stoker.api.crds import DEFINITIONS, render_crd
 from stoker.operator.controller import run_controller
 from stoker.operator.installation import Installation
+from stoker.operator.kube import Kube
 from stoker.operator.webhook import run_webhook
 
+_SERVERS = {"controller": run_controller, "webhook": run_webhook}
 
-def main() -> None:
-    roles = {"controller": run_controller, "webhook": run_webhook}
-    parser = argparse.ArgumentParser(prog="python -m stoker.operator", description=__doc__)
-    parser.add_argument("role", choices=roles)
-    run = roles[parser.parse_args().role]
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for chatty in ("aiohttp.access", "kopf.objects", "kopf.activities"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+async def run(role: str) -> None:
+    load_incluster_config()  # type: ignore[no-untyped-call]
+    async with ApiClient() as client:
+        kube = Kube(client)
+        if role in _SERVERS:
+            await _SERVERS[role](kube, Installation.from_environment(), _settings())
+        else:
+            for definition in DEFINITIONS:
+                await kube.apply(render_crd(definition))
 
-    # Each of these would need permissions that the chart does not grant.
+
+def _settings() -> kopf.OperatorSettings:
+    """Each of these would need permissions that the chart does not grant."""
     settings = kopf.OperatorSettings()
     settings.peering.standalone = True
     settings.posting.enabled = False
     settings.scanning.disabled = True
-    asyncio.run(run(Installation.from_environment(), settings))
+    return settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m stoker.operator", description=__doc__)
+    parser.add_argument("role", choices=[*_SERVERS, "crds"])
+    role = parser.parse_args().role
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for chatty in ("aiohttp.access", "kopf.objects", "kopf.activities"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    asyncio.run(run(role))
 
 
 if __name__ == "__main__":

@@ -29,11 +29,13 @@ class Children:
             for child in await self._kube.list(Ref(kind, self._namespace), SELECTOR)
         }
 
+    def live(self, kind: str, name: str) -> Manifest | None:
+        return self._live.get(Ref(kind, self._namespace, name))
+
     def keep(self, kind: str, name: str) -> Manifest | None:
         """Spare an object from `prune`, and return it if it exists."""
-        ref = Ref(kind, self._namespace, name)
-        self._wanted.add(ref)
-        return self._live.get(ref)
+        self._wanted.add(Ref(kind, self._namespace, name))
+        return self.live(kind, name)
 
     async def ensure(self, rendered: Manifest) -> None:
         ref = Ref.of(rendered)

@@ -8,18 +8,20 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from stoker.api.resource import Manifest, Status
+from stoker.api.resource import Condition, Manifest, Status
 from stoker.operator import render
+from stoker.operator.declared import DatasetState, Declared
+from stoker.operator.events import deletion_events, status_events
 from stoker.operator.installation import Installation
 from stoker.operator.job_status import has_expired, job_status
 from stoker.operator.jobs import JobState
 from stoker.operator.kube import ApiError, Kube, Ref
 from stoker.operator.polling import poll_workers
-from stoker.operator.reconcile import Declared, Reconciler
+from stoker.operator.reconcile import Reconciler
 from stoker.operator.schedule import stamp
-from stoker.operator.status import Workers, dataset_status, lost_snapshot_events, runtime_status
+from stoker.operator.status import Reports, Workers, dataset_status, runtime_status
 from stoker.protocol.config import RUNTIME_LABEL
-from stoker.protocol.status import DatasetStatus, Problem
+from stoker.protocol.status import Problem
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class ControlLoop:
         self._reconciler = Reconciler(kube, installation)
         self._woken = asyncio.Event()
         self._eager_until = 0.0
+        self._reported: dict[str, Manifest] = {}
         self.last_turn = time.monotonic()
 
     def wake(self) -> None:
@@ -74,25 +77,25 @@ class ControlLoop:
             workers[name] = Workers(
                 wanted, await poll_workers(self._session, _of_runtime(pods, name), runtime.keys.token)
             )
-            await self._publish(runtime.resource, runtime_status(runtime, workers[name], now))
-        found: dict[tuple[str, str], tuple[dict[str, DatasetStatus], Problem | None]] = {}
+            await self._tell(runtime.resource, runtime_status(runtime, workers[name], now), now)
+        found: dict[str, tuple[Reports, Problem | None]] = {}
         for dataset in declared.datasets:
-            its_workers, ref = workers.get(dataset.runtime, Workers(0, {})), Ref.of(dataset.resource)
-            status = dataset_status(dataset, its_workers, now)
-            for event in lost_snapshot_events(dataset.resource, status, now):
-                await self._announce(event)
-            await self._publish(dataset.resource, status)
-            (ready,) = status.conditions
-            obstacle = Problem(reason="DatasetNotReady", message=f"Dataset {ref.name}: {ready.message}")
-            found[ref.namespace, ref.name] = its_workers.reports(dataset), None if ready.status == "True" else obstacle
+            status = dataset_status(dataset, workers, now)
+            await self._tell(dataset.resource, status, now)
+            reports = workers[dataset.runtimes[0]].reports(dataset) if dataset.runtimes else {}
+            found[dataset.name] = reports, _obstacle_to_jobs(dataset, status.conditions[0])
         for job in declared.jobs:
-            namespace, name = job.dataset
+            namespace, _, name = job.dataset.partition("/")
             absent = Problem(
                 reason="DatasetNotFound", message=f"there is no Dataset {name!r} in namespace {namespace!r}"
             )
             await self._advance(job, *found.get(job.dataset, ({}, absent)))
+        present = {dataset.uid: dataset.resource for dataset in declared.datasets}
+        for uid in self._reported.keys() - present.keys():
+            await self._announce(deletion_events(self._reported[uid], now))
+        self._reported = present
 
-    async def _advance(self, job: JobState, reports: dict[str, DatasetStatus], obstacle: Problem | None) -> None:
+    async def _advance(self, job: JobState, reports: Reports, obstacle: Problem | None) -> None:
         now, told = datetime.now(UTC), job.config
         if has_expired(job, now):
             try:
@@ -104,11 +107,19 @@ class ControlLoop:
         if job.config != told:
             self.wake()
 
-    async def _announce(self, event: Manifest) -> None:
-        try:
-            await self._kube.create(event)
-        except ApiError as error:
-            log.warning("An event was refused: %s", error)
+    async def _tell(self, resource: Manifest, status: Status, now: str) -> None:
+        """Events follow the stored status, so one that cannot be stored does not make them again and again."""
+        before = resource.get("status", {})
+        await self._publish(resource, status)
+        if (after := resource.get("status", {})) != before:
+            await self._announce(status_events(resource, before, after, now))
+
+    async def _announce(self, events: list[Manifest]) -> None:
+        for event in events:
+            try:
+                await self._kube.create(event)
+            except ApiError as error:
+                log.warning("An event was refused: %s", error)
 
     async def _publish(self, resource: Manifest, status: Status) -> None:
         manifest = status.manifest()
@@ -119,6 +130,15 @@ class ControlLoop:
             resource["status"] = manifest
         except ApiError as error:
             log.warning("The status of %s was refused: %s", Ref.of(resource).path, error)
+
+
+def _obstacle_to_jobs(dataset: DatasetState, ready: Condition) -> Problem | None:
+    name = dataset.resource["metadata"]["name"]
+    if dataset.origin:
+        return Problem(reason="NotAllowed", message=f"only the owner of {dataset.origin.name} can preload it")
+    if ready.status != "True":
+        return Problem(reason="DatasetNotReady", message=f"Dataset {name}: {ready.message}")
+    return None
 
 
 def _of_runtime(objects: list[Manifest], runtime: str) -> list[Manifest]:

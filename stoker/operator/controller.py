@@ -9,8 +9,6 @@ from typing import Any
 
 import aiohttp
 import kopf
-from kubernetes.aio.client import ApiClient
-from kubernetes.aio.config import load_incluster_config
 
 from stoker.api.cache_runtime import CACHE_RUNTIME
 from stoker.api.dataset import DATASET
@@ -25,12 +23,11 @@ WATCH_SECONDS = 300
 STALLED_SECONDS = 300
 
 
-async def run_controller(installation: Installation, settings: kopf.OperatorSettings) -> None:
-    load_incluster_config()  # type: ignore[no-untyped-call]
+async def run_controller(kube: Kube, installation: Installation, settings: kopf.OperatorSettings) -> None:
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 30
-    async with ApiClient() as client, aiohttp.ClientSession() as session:
-        loop = ControlLoop(Kube(client), session, installation)
+    async with aiohttp.ClientSession() as session:
+        loop = ControlLoop(kube, session, installation)
         running = asyncio.create_task(loop.run())
         try:
             await kopf.operator(

@@ -1,127 +1,165 @@
 """Pure functions from a CacheRuntime to its DaemonSets: one of owners, and one of clients."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from stoker.api.cache_runtime import CacheRuntimeSpec, Toleration
+from stoker.api.cache_runtime import CacheRuntimeSpec, Clients
 from stoker.api.errors import BadInput
-from stoker.api.names import RUN_DIR, SAVED_CONFIG, WORKER_SOCKET
+from stoker.api.names import RUN_DIR, SAVED_CONFIG, SHARED_DIR, WORKER_SOCKET
 from stoker.api.quantities import parse_size
 from stoker.api.resource import Manifest
 from stoker.operator import render
 from stoker.operator.installation import Installation
+from stoker.operator.policy import Policy
 from stoker.protocol.config import CLIENT_LABEL, HTTP_PORT, PEER_PORT, TierConfig
 from stoker.protocol.status import HEALTH_ROUTE
 
-# No Dataset may use a node's identity, so the SDKs have no reason to look for one.
-_NO_NODE_IDENTITY = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "GCSFS_NO_TELEMETRY": "1"}
+_NO_NODE_IDENTITY = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+"""Where no Dataset may use it, the SDKs have no reason to look for one."""
 _FROM_POD = {"NODE_NAME": "spec.nodeName", "POD_IP": "status.podIP"}
+_TLS_DIR = "/etc/stoker/peer-tls"
+_ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-def owners(installation: Installation, runtime: Manifest, spec: CacheRuntimeSpec) -> Manifest:
-    tiers = render.tiers(runtime, spec)
-    memory = sum(tier.size for tier in tiers if tier.medium == "Memory")
-    pod = _pod(installation, runtime, tiers, _resources(spec, memory)) | _placed(spec.node_selector, spec.tolerations)
-    return _daemon_set(render.child_metadata(installation, runtime, render.worker_name(runtime)), pod)
+@dataclass(frozen=True)
+class DaemonSets:
+    installation: Installation
+    runtime: Manifest
+    spec: CacheRuntimeSpec
+    policy: Policy
 
+    def owners(self) -> Manifest:
+        tiers = render.tiers(self.runtime, self.spec)
+        metadata = render.child_metadata(self.installation, self.runtime, render.worker_name(self.runtime))
+        return self._daemon_set(metadata, self._pod(tiers) | _placed(self.spec))
 
-def clients(installation: Installation, runtime: Manifest, spec: CacheRuntimeSpec) -> Manifest | None:
-    scratch = render.scratch(runtime, spec)
-    if not spec.clients or not scratch:
-        return None
-    metadata = render.child_metadata(installation, runtime, render.client_name(runtime))
-    owner_labels = metadata["labels"]
-    # Another component, or the owners' selector would match these pods too.
-    metadata["labels"] = owner_labels | {render.COMPONENT_LABEL: "client", CLIENT_LABEL: "true"}
-    lacks_an_owner_label = [
-        {"matchExpressions": [{"key": key, "operator": "NotIn", "values": [value]}]}
-        for key, value in sorted(spec.node_selector.items())
-    ]
-    affinity = {
-        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": lacks_an_owner_label}},
-        # When a node changes sides, the old worker must have left the socket before the new one starts.
-        "podAntiAffinity": {
-            "requiredDuringSchedulingIgnoredDuringExecution": [
-                {"labelSelector": {"matchLabels": owner_labels}, "topologyKey": "kubernetes.io/hostname"}
-            ]
-        },
-    }
-    pod = _pod(installation, runtime, [scratch], _resources(spec, 0), "--client")
-    pod |= _placed(spec.clients.node_selector, spec.clients.tolerations)
-    return _daemon_set(metadata, pod | {"affinity": affinity})
+    def clients(self) -> Manifest | None:
+        scratch = render.scratch(self.runtime, self.spec)
+        if not self.spec.clients or not scratch:
+            return None
+        metadata = render.child_metadata(self.installation, self.runtime, render.client_name(self.runtime))
+        owner_labels = metadata["labels"]
+        # Another component, or the owners' selector would match these pods too.
+        metadata["labels"] = owner_labels | {render.COMPONENT_LABEL: "client", CLIENT_LABEL: "true"}
+        lacks_an_owner_label = [
+            {"matchExpressions": [{"key": key, "operator": "NotIn", "values": [value]}]}
+            for key, value in sorted(self.spec.node_selector.items())
+        ]
+        affinity = {
+            "nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": lacks_an_owner_label}
+            },
+            # When a node changes sides, the old worker must have left the socket before the new one starts.
+            "podAntiAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": [
+                    {"labelSelector": {"matchLabels": owner_labels}, "topologyKey": "kubernetes.io/hostname"}
+                ]
+            },
+        }
+        pod = self._pod([scratch], "--client") | _placed(self.spec.clients)
+        return self._daemon_set(metadata, pod | {"affinity": affinity})
 
+    def _pod(self, tiers: Sequence[TierConfig], *flags: str) -> Manifest:
+        """Its containers are root without capabilities, because kubelet makes host folders that only root can write."""
+        run_dir = RUN_DIR / self.runtime["metadata"]["name"]
+        run, shared = {"run": str(run_dir)}, {"shared": str(run_dir / SHARED_DIR)}
+        caches = {f"tier-{n}": tier.path for n, tier in enumerate(tiers)}
+        sources = {f"source-{n}": str(path) for n, path in enumerate(self.policy.host_paths)}
+        volumes: list[Manifest] = [
+            {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+            for name, path in (run | shared | caches | sources).items()
+        ]
+        volumes += [{"name": name, "emptyDir": {}} for name in ("tmp", "nothing")]
+        mounts = _mounts(run | caches | {"tmp": "/tmp"}) + _mounts(
+            sources, readOnly=True, mountPropagation="HostToContainer"
+        )
+        if secret := self.installation.peer_tls_secret:
+            volumes.append({"name": "tls", "secret": {"secretName": secret}})
+            mounts += _mounts({"tls": _TLS_DIR}, readOnly=True)
+            flags = (*flags, "--tls-dir", _TLS_DIR)
+        worker = self._worker(flags) | {"resources": self._resources(tiers), "volumeMounts": mounts}
+        # It parses what any pod with a claim sends, so it gets neither the credentials nor the account's token.
+        servers = self.installation.container("servers", user=0) | {
+            "command": ["python", "-m", "stoker.fuse_sidecar", "share", shared["shared"]],
+            "resources": {"requests": self.installation.sidecar_resources.get("requests", {})},
+            "volumeMounts": _mounts(shared | caches | {"nothing": _ACCOUNT_DIR}, readOnly=True),
+        }
+        return {
+            "serviceAccountName": self.installation.worker_service_account,
+            "imagePullSecrets": self.installation.image_pull_secrets,
+            "enableServiceLinks": False,
+            "priorityClassName": "system-node-critical",
+            "containers": [worker, servers],
+            "volumes": volumes,
+        }
 
-def _resources(spec: CacheRuntimeSpec, memory: int) -> Manifest:
-    """What a worker writes to tmpfs is charged to it."""
-    resources = spec.resources.manifest() if spec.resources else {}
-    if not memory:
+    def _worker(self, flags: Sequence[str]) -> Manifest:
+        name = self.runtime["metadata"]["name"]
+        health = {"httpGet": {"path": HEALTH_ROUTE, "port": "http"}, "timeoutSeconds": 5}
+        return self.installation.container("worker", user=0) | {
+            "command": ["python", "-m", "stoker.cache_worker"],
+            "args": [
+                *("--socket", str(RUN_DIR / name / WORKER_SOCKET)),
+                *("--port", str(HTTP_PORT)),
+                *("--namespace", self.installation.namespace),
+                *("--runtime", name),
+                *("--saved-config", str(RUN_DIR / name / SAVED_CONFIG)),
+                *("--node", "$(NODE_NAME)"),
+                *("--pod-ip", "$(POD_IP)"),
+                *flags,
+            ],
+            "env": self._environment(),
+            "ports": [
+                {"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"},
+                {"name": "peers", "containerPort": PEER_PORT, "protocol": "TCP"},
+            ],
+            "startupProbe": health | {"periodSeconds": 1, "failureThreshold": 300},
+            "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 6},
+        }
+
+    def _environment(self) -> list[Manifest]:
+        values = {"GCSFS_NO_TELEMETRY": "1"} | ({} if self.policy.allow.node_identity else _NO_NODE_IDENTITY)
+        values |= {each.name: each.value.replace("$", "$$") for each in self.spec.env}  # or kubelet expands $(NAME)
+        if taken := sorted(values.keys() & _FROM_POD):
+            raise BadInput(f"env: Stoker sets {taken[0]} itself")
+        return [
+            *({"name": name, "value": value} for name, value in values.items()),
+            *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in _FROM_POD.items()),
+        ]
+
+    def _resources(self, tiers: Sequence[TierConfig]) -> Manifest:
+        """What a worker writes to tmpfs is charged to it."""
+        resources = self.spec.resources.manifest() if self.spec.resources else {}
+        if not (memory := sum(tier.size for tier in tiers if tier.medium == "Memory")):
+            return resources
+        # With a limit alone, Kubernetes requests as much.
+        for kind in [kind for kind, amounts in resources.items() if "memory" in amounts] or ["requests"]:
+            amounts = resources.setdefault(kind, {})
+            try:
+                amounts["memory"] = str(parse_size(amounts.get("memory", 0)) + memory)
+            except BadInput as error:
+                raise BadInput(f"resources.{kind}.memory: {error}") from None
         return resources
-    # With a limit alone, Kubernetes requests as much.
-    for kind in [kind for kind, amounts in resources.items() if "memory" in amounts] or ["requests"]:
-        amounts = resources.setdefault(kind, {})
-        try:
-            amounts["memory"] = str(parse_size(amounts.get("memory", 0)) + memory)
-        except BadInput as error:
-            raise BadInput(f"resources.{kind}.memory: {error}") from None
-    return resources
+
+    def _daemon_set(self, metadata: Manifest, pod: Manifest) -> Manifest:
+        labels = self.installation.worker_pod_labels | metadata["labels"]
+        of_pods = {"labels": labels, "annotations": {"kubectl.kubernetes.io/default-container": "worker"}}
+        return {
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "metadata": metadata,
+            "spec": {
+                "selector": {"matchLabels": metadata["labels"]},
+                # A worker locks its cache directory, so the old one must go first.
+                "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "10%"}},
+                "template": {"metadata": of_pods, "spec": pod},
+            },
+        }
 
 
-def _placed(node_selector: dict[str, str], tolerations: list[Toleration]) -> Manifest:
-    return {"nodeSelector": node_selector, "tolerations": [toleration.manifest() for toleration in tolerations]}
+def _placed(nodes: CacheRuntimeSpec | Clients) -> Manifest:
+    return {"nodeSelector": nodes.node_selector, "tolerations": [each.manifest() for each in nodes.tolerations]}
 
 
-def _pod(
-    installation: Installation, runtime: Manifest, tiers: Sequence[TierConfig], resources: Manifest, *flags: str
-) -> Manifest:
-    name = runtime["metadata"]["name"]
-    run_dir = RUN_DIR / name
-    node_paths = {"run": str(run_dir)} | {f"tier-{n}": tier.path for n, tier in enumerate(tiers)}
-    health = {"httpGet": {"path": HEALTH_ROUTE, "port": "http"}, "timeoutSeconds": 5}
-    # Root without capabilities, because kubelet makes host folders that only root can write.
-    container = installation.container("worker", user=0) | {
-        "command": ["python", "-m", "stoker.cache_worker"],
-        "args": [
-            *("--socket", str(run_dir / WORKER_SOCKET)),
-            *("--port", str(HTTP_PORT)),
-            *("--namespace", installation.namespace),
-            *("--runtime", name),
-            *("--saved-config", str(run_dir / SAVED_CONFIG)),
-            *("--node", "$(NODE_NAME)"),
-            *("--pod-ip", "$(POD_IP)"),
-            *flags,
-        ],
-        "env": [
-            *({"name": key, "value": value} for key, value in _NO_NODE_IDENTITY.items()),
-            *({"name": key, "valueFrom": {"fieldRef": {"fieldPath": path}}} for key, path in _FROM_POD.items()),
-        ],
-        "ports": [
-            {"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"},
-            {"name": "peers", "containerPort": PEER_PORT, "protocol": "TCP"},
-        ],
-        "startupProbe": health | {"periodSeconds": 1, "failureThreshold": 300},
-        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 6},
-        "resources": resources,
-        "volumeMounts": [{"name": key, "mountPath": path} for key, path in (node_paths | {"tmp": "/tmp"}).items()],
-    }
-    volumes = [{"name": key, "hostPath": {"path": at, "type": "DirectoryOrCreate"}} for key, at in node_paths.items()]
-    return {
-        "serviceAccountName": installation.worker_service_account,
-        "imagePullSecrets": installation.image_pull_secrets,
-        "enableServiceLinks": False,
-        "priorityClassName": "system-node-critical",
-        "containers": [container],
-        "volumes": [*volumes, {"name": "tmp", "emptyDir": {}}],
-    }
-
-
-def _daemon_set(metadata: Manifest, pod: Manifest) -> Manifest:
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "DaemonSet",
-        "metadata": metadata,
-        "spec": {
-            "selector": {"matchLabels": metadata["labels"]},
-            # A worker locks its cache directory, so the old one must go first.
-            "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "10%"}},
-            "template": {"metadata": {"labels": metadata["labels"]}, "spec": pod},
-        },
-    }
+def _mounts(paths: dict[str, str], **options: object) -> list[Manifest]:
+    return [{"name": name, "mountPath": path, **options} for name, path in paths.items()]

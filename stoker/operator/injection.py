@@ -14,6 +14,7 @@ from stoker.api.names import (
     VolumeRole,
 )
 from stoker.api.resource import Manifest
+from stoker.operator.annotations import chosen_containers, sidecar_resources
 from stoker.operator.installation import Installation
 
 SIDECAR = "stoker"
@@ -24,7 +25,11 @@ _SIDECAR_COMMAND = ("python", "-m", "stoker.fuse_sidecar")
 
 def inject(pod: Manifest, installation: Installation) -> Manifest:
     """The pod's new spec. Injecting twice changes nothing, except that containers added meanwhile get the mounts."""
-    mounts = parse_mounts(pod["metadata"]["annotations"][DATASETS_ANNOTATION])
+    annotations = pod["metadata"]["annotations"]
+    try:
+        mounts = parse_mounts(annotations[DATASETS_ANNOTATION])
+    except BadInput as error:
+        raise BadInput(f"{DATASETS_ANNOTATION}: {error}") from None
     views = list(dict.fromkeys(mount.view for mount in mounts))
     spec: Manifest = copy.deepcopy(pod["spec"])
 
@@ -39,15 +44,21 @@ def inject(pod: Manifest, installation: Installation) -> Manifest:
     # An earlier sidecar may have gained settings from other admission steps, and keeps them.
     sidecar = next((each for each in init_containers if each["name"] == SIDECAR and earlier), None)
     others = [each for each in init_containers if each is not sidecar]
-    for container in [*others, *spec.get("containers", [])]:
+    containers = [*others, *spec.get("containers", [])]
+    chosen = chosen_containers(annotations, [each["name"] for each in containers])
+    for container in containers:
         if container["name"] == SIDECAR:
             raise BadInput(f"the pod has a container named {SIDECAR!r}, which Stoker needs: rename it")
-        _check_free(container, mounts, earlier)
-        added = [_mount(VolumeRole.DATA, views.index(mount.view), mount.path) for mount in mounts]
-        container["volumeMounts"] = _replaced(container.get("volumeMounts", []), earlier, added)
+        its_mounts = mounts if container["name"] in chosen else []
+        _check_free(container, its_mounts, earlier)
+        added = [_mount(VolumeRole.DATA, views.index(mount.view), mount.path) for mount in its_mounts]
+        if added or "volumeMounts" in container:
+            container["volumeMounts"] = _replaced(container.get("volumeMounts", []), earlier, added)
 
+    sidecar = _serving(sidecar or _new_sidecar(installation), views, earlier)
+    sidecar["resources"] = sidecar_resources(annotations, sidecar.get("resources", {}))
     # It goes first: any container that has the mounts would hang on them until it serves.
-    spec["initContainers"] = [_serving(sidecar or _new_sidecar(installation), views, earlier), *others]
+    spec["initContainers"] = [sidecar, *others]
     return spec
 
 
@@ -85,7 +96,13 @@ def _replaced(items: list[Manifest], earlier: set[str], added: list[Manifest]) -
 
 
 def _is_injected(volume: Manifest) -> bool:
-    return (volume.get("csi") or {}).get("driver") == CSI_DRIVER and volume["name"].startswith("stoker-")
+    return ROLE_ATTRIBUTE in (attributes_of(volume) or {}) and volume["name"].startswith("stoker-")
+
+
+def attributes_of(volume: Manifest) -> dict[str, str] | None:
+    """None unless it is an inline volume of Stoker's."""
+    csi = volume.get("csi") or {}
+    return csi.get("volumeAttributes", {}) if csi.get("driver") == CSI_DRIVER else None
 
 
 def _volume_name(role: VolumeRole, index: int) -> str:
@@ -93,12 +110,14 @@ def _volume_name(role: VolumeRole, index: int) -> str:
 
 
 def _volume(role: VolumeRole, index: int, view: str) -> Manifest:
+    return {"name": _volume_name(role, index), "csi": csi_source(view, role)}
+
+
+def csi_source(view: str, role: VolumeRole | None = None) -> Manifest:
     dataset, _, snapshot = view.partition("@")
-    attributes = {DATASET_ATTRIBUTE: dataset, ROLE_ATTRIBUTE: role.value}
-    if snapshot:
-        attributes[SNAPSHOT_ATTRIBUTE] = snapshot
-    csi = {"driver": CSI_DRIVER, "readOnly": True, "volumeAttributes": attributes}
-    return {"name": _volume_name(role, index), "csi": csi}
+    attributes = {DATASET_ATTRIBUTE: dataset, ROLE_ATTRIBUTE: role, SNAPSHOT_ATTRIBUTE: snapshot}
+    given = {key: str(value) for key, value in attributes.items() if value}
+    return {"driver": CSI_DRIVER, "readOnly": True, "volumeAttributes": given}
 
 
 def _mount(role: VolumeRole, index: int, path: PurePosixPath) -> Manifest:

@@ -3,6 +3,8 @@
 import os
 from typing import Self
 
+from pydantic import Field
+
 from stoker.api.resource import Manifest, Model
 
 ENVIRONMENT_VARIABLE = "STOKER_INSTALLATION"
@@ -15,6 +17,9 @@ class Installation(Model):
     image_pull_secrets: list[Manifest]
     worker_service_account: str
     sidecar_resources: Manifest
+    worker_pod_labels: dict[str, str] = Field(default_factory=dict)
+    peer_tls_secret: str = ""
+    host_mount_namespaces: list[str] = Field(default_factory=list)
 
     @classmethod
     def from_environment(cls) -> Self:

@@ -10,6 +10,7 @@ from stoker.api.errors import BadInput
 from stoker.api.names import API_VERSION
 from stoker.api.preload_job import MAX_JOBS, PRELOAD_JOB, PreloadJobSpec, PreloadJobStatus
 from stoker.api.resource import Manifest
+from stoker.operator.render import owned_by
 from stoker.operator.schedule import next_time
 from stoker.protocol.config import JobConfig
 from stoker.protocol.status import Problem
@@ -23,8 +24,9 @@ class JobState:
     problem: Problem | None = None
 
     @property
-    def dataset(self) -> tuple[str, str]:
-        return self.resource["metadata"]["namespace"], self.resource["spec"]["dataset"]
+    def dataset(self) -> str:
+        """NAMESPACE/NAME."""
+        return f"{self.resource['metadata']['namespace']}/{self.resource['spec']['dataset']}"
 
     @property
     def created(self) -> datetime:
@@ -87,14 +89,14 @@ def admit(jobs: list[JobState]) -> tuple[JobConfig, ...]:
 
 def job_on_create(dataset: Manifest) -> Manifest:
     """The name has part of the uid, so it is never that of a user's job, or of an earlier Dataset's."""
-    owner = {key: dataset["metadata"][key] for key in ("name", "uid")}
+    owner = dataset["metadata"]
     return {
         "apiVersion": API_VERSION,
         "kind": PRELOAD_JOB.kind,
         "metadata": {
             "name": f"{owner['name']}-{owner['uid'][:5]}",
-            "namespace": dataset["metadata"]["namespace"],
-            "ownerReferences": [{"apiVersion": API_VERSION, "kind": dataset["kind"], "controller": True, **owner}],
+            "namespace": owner["namespace"],
+            "ownerReferences": owned_by(dataset),
         },
         "spec": {"dataset": owner["name"]},
     }

@@ -18,7 +18,11 @@ _APPLY = {"fieldManager": "stoker", "force": "true"}
 _COLLECTIONS = {
     "Event": ("/api/v1", "events"),
     "Pod": ("/api/v1", "pods"),
+    "PersistentVolume": ("/api/v1", "persistentvolumes"),
+    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
     "Secret": ("/api/v1", "secrets"),
+    "CSIDriver": ("/apis/storage.k8s.io/v1", "csidrivers"),
+    "CustomResourceDefinition": ("/apis/apiextensions.k8s.io/v1", "customresourcedefinitions"),
     "DaemonSet": ("/apis/apps/v1", "daemonsets"),
     **{each.kind: (f"/apis/{API_VERSION}", each.plural) for each in DEFINITIONS},
 }
@@ -66,6 +70,11 @@ class Kube:
     async def get(self, ref: Ref) -> Manifest:
         return await self._request("GET", ref.path)
 
+    async def find(self, ref: Ref) -> Manifest | None:
+        with suppress(Missing):
+            return await self.get(ref)
+        return None
+
     async def list(self, collection: Ref, selector: str = "") -> list[Manifest]:
         listing = await self._request("GET", collection.path, {"labelSelector": selector})
         return [item | {"kind": collection.kind} for item in listing["items"]]
@@ -91,10 +100,15 @@ class Kube:
         with suppress(Missing, Conflict):
             await self._request("DELETE", ref.path, body={"preconditions": {"uid": uid}} if uid else None)
 
+    async def drop_finalizers(self, ref: Ref) -> None:
+        with suppress(Missing):
+            await self._request("PATCH", ref.path, body={"metadata": {"finalizers": None}})
+
     async def _request(
         self, method: str, path: str, query: dict[str, str] | None = None, body: Manifest | None = None
     ) -> Manifest:
-        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        patch_type = "application/apply-patch+yaml" if query == _APPLY else "application/merge-patch+json"
+        content_type = patch_type if method == "PATCH" else "application/json"
         request = await self._client.param_serialize(
             method,
             path,

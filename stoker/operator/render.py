@@ -8,6 +8,7 @@ import base64
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 import msgspec
 
@@ -19,13 +20,13 @@ from stoker.api.quantities import parse_duration
 from stoker.api.resource import Manifest
 from stoker.api.source_config import SourceConfig, source_prefixes
 from stoker.operator.installation import Installation
+from stoker.operator.policy import folder
 from stoker.protocol.config import (
     DATASET_KEY,
     RUNTIME_KEY,
     RUNTIME_LABEL,
     CacheConfig,
     DatasetConfig,
-    JobConfig,
     RuntimeConfig,
     TierConfig,
 )
@@ -34,6 +35,8 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 _LABELS = {"app.kubernetes.io/name": "stoker", COMPONENT_LABEL: "worker"}
 SELECTOR = f"app.kubernetes.io/name=stoker,{RUNTIME_LABEL}"
 """Finds all that a runtime owns, and the pods of its workers and clients."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,21 +81,19 @@ def runtime_secret(installation: Installation, runtime: Manifest, spec: CacheRun
     return _secret(child_metadata(installation, runtime, worker_name(runtime)), RUNTIME_KEY, config)
 
 
-def dataset_config(
-    dataset: Manifest, spec: DatasetSpec, credentials: list[dict[str, str]], jobs: tuple[JobConfig, ...]
-) -> DatasetConfig:
-    """`credentials` has an entry for each source."""
+def dataset_config(dataset: Manifest, spec: DatasetSpec, credentials: list[dict[str, str]]) -> DatasetConfig:
+    """What follows from the Dataset alone. `credentials` has an entry for each source."""
     cache = spec.cache or Cache()
     return DatasetConfig(
         name="{namespace}/{name}".format_map(dataset["metadata"]),
         uid=dataset["metadata"]["uid"],
         sources=tuple(
-            SourceConfig(uri=source.uri, path=source.path, endpoint=source.endpoint, credentials=values, trusted=False)
+            SourceConfig(uri=source.uri, path=source.path, endpoint=source.endpoint, credentials=values)
             for source, values in zip(spec.sources, credentials, strict=True)
         ),
         generation=source_generation(spec),
         consistency=spec.consistency,
-        refresh=parse_duration(spec.refresh) if spec.refresh else 0,
+        refresh=parse_duration(spec.refresh) if spec.refresh else 0.0,
         pinned_snapshots=tuple(spec.pinned_snapshots),
         preload="Never" if spec.preload == "Never" else "OnFirstRead",
         cache=CacheConfig(
@@ -100,9 +101,8 @@ def dataset_config(
             quota=cache.quota or 0,
             priority=cache.priority,
             eviction=cache.eviction,
-            ttl=parse_duration(cache.ttl) if cache.ttl else 0,
+            ttl=parse_duration(cache.ttl) if cache.ttl else 0.0,
         ),
-        jobs=jobs,
     )
 
 
@@ -113,10 +113,10 @@ def dataset_secret(installation: Installation, runtime: Manifest, dataset: Manif
 def tiers(runtime: Manifest, spec: CacheRuntimeSpec) -> tuple[TierConfig, ...]:
     by_path: dict[PurePosixPath, TierConfig] = {}
     for tier in spec.tiers:
-        folder = PurePosixPath("/", tier.path.lstrip("/")) if tier.path else MEMORY_DIR
-        if folder in by_path:
-            raise BadInput(f"two tiers are in {folder}: give each its own path")
-        by_path[folder] = TierConfig(path=str(folder / runtime["metadata"]["name"]), size=tier.size, medium=tier.medium)
+        path = folder(tier.path) if tier.path else MEMORY_DIR
+        if path in by_path:
+            raise BadInput(f"two tiers are in {path}: give each its own path")
+        by_path[path] = TierConfig(path=str(path / runtime["metadata"]["name"]), size=tier.size, medium=tier.medium)
     return tuple(by_path.values())
 
 
@@ -127,13 +127,25 @@ def scratch(runtime: Manifest, spec: CacheRuntimeSpec) -> TierConfig | None:
 
 
 def child_metadata(installation: Installation, runtime: Manifest, name: str) -> Manifest:
-    owner = {key: runtime["metadata"][key] for key in ("name", "uid")}
     return {
         "name": name,
         "namespace": installation.namespace,
-        "labels": _LABELS | {RUNTIME_LABEL: owner["name"]},
-        "ownerReferences": [{"apiVersion": API_VERSION, "kind": runtime["kind"], "controller": True, **owner}],
+        "labels": _LABELS | {RUNTIME_LABEL: runtime["metadata"]["name"]},
+        "ownerReferences": owned_by(runtime),
     }
+
+
+def owned_by(owner: Manifest, api_version: str = API_VERSION) -> list[Manifest]:
+    identity = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return [{"apiVersion": api_version, "kind": owner["kind"], "controller": True, **identity}]
+
+
+def stored(secret: Manifest | None, key: str, kind: type[T]) -> T | None:
+    """What was rendered into a Secret, unless it has been edited beyond reading."""
+    try:
+        return msgspec.json.decode(base64.b64decode(secret["data"][key]), type=kind) if secret else None
+    except (KeyError, msgspec.DecodeError):
+        return None
 
 
 def _secret(metadata: Manifest, key: str, config: msgspec.Struct) -> Manifest:

@@ -1,20 +1,25 @@
 """Pure functions from what the workers report to the status of a resource."""
 
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from hashlib import sha256
+from functools import cached_property
 from typing import Literal
 
 from stoker.api.cache_runtime import CacheRuntimeStatus
-from stoker.api.dataset import DatasetStatus, Phase
-from stoker.api.names import API_VERSION
+from stoker.api.dataset import DatasetStatus, Holder, Phase
 from stoker.api.quantities import format_size
 from stoker.api.resource import Condition, Manifest
-from stoker.operator.reconcile import DatasetState, RuntimeState
+from stoker.operator.declared import DatasetState, RuntimeState
 from stoker.protocol import status as reported
 from stoker.protocol.status import Problem
 
 MAX_MESSAGE = 1024
 LOST_SHOWN = 16
+NAMES_SHOWN = 32
+
+Reports = dict[str, reported.DatasetStatus]
+"""Of one Dataset in one runtime, by the name of the node."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,20 @@ class Workers:
     answers: dict[str, reported.WorkerStatus]
     """By the name of the node."""
 
-    def reports(self, state: DatasetState) -> dict[str, reported.DatasetStatus]:
+    def reports(self, state: DatasetState) -> Reports:
         """What each says of this Dataset, as it is now declared."""
+        owner = state.origin or state
         return {
-            node: report
-            for node, answer in self.answers.items()
-            for report in answer.datasets
-            if report.uid == state.resource["metadata"]["uid"] and report.generation == state.generation
+            node: each for node, each in self.by_uid.get(owner.uid, {}).items() if each.generation == owner.generation
         }
+
+    @cached_property
+    def by_uid(self) -> dict[str, Reports]:
+        found: dict[str, Reports] = defaultdict(dict)
+        for node, answer in self.answers.items():
+            for report in answer.datasets:
+                found[report.uid][node] = report
+        return found
 
 
 def runtime_status(state: RuntimeState, workers: Workers, now: str) -> CacheRuntimeStatus:
@@ -51,70 +62,78 @@ def runtime_status(state: RuntimeState, workers: Workers, now: str) -> CacheRunt
     )
 
 
-def dataset_status(state: DatasetState, workers: Workers, now: str) -> DatasetStatus:
-    previous, reports = state.resource.get("status", {}), workers.reports(state)
-    lost = {
-        *previous.get("lostSnapshots", []),
-        *(each for report in reports.values() for each in report.lost_snapshots),
-    }
-    lasting = {
-        "observed_generation": state.resource["metadata"]["generation"],
-        "lost_snapshots": sorted(lost)[-LOST_SHOWN:] or None,
-        "preload_job": previous.get("preloadJob", state.preload_job),
-    }
-    return _measured(state, workers, reports, now).model_copy(update=lasting)
+def dataset_status(state: DatasetState, runtimes: Mapping[str, Workers], now: str) -> DatasetStatus:
+    """The figures are those of its first runtime that serves. Nodes, pods and warnings are of all."""
+    previous = state.resource.get("status", {})
+    reports = [each for name in state.runtimes for each in runtimes[name].reports(state).items()]
+    lost = {*previous.get("lostSnapshots", []), *(each for _, report in reports for each in report.lost_snapshots)}
+    held = Counter[str]()
+    for node, report in reports:
+        held[node] += report.cached_bytes
+    holders = sorted((+held).items(), key=lambda each: (-each[1], each[0]))[:NAMES_SHOWN]
+    warnings = list(state.warnings)
+    if full := sorted({node for node, report in reports if report.cache_full}):
+        message = (
+            f"the cache, or the Dataset's quota, is full on {', '.join(full[:3])}: the rest is read from the source"
+        )
+        warnings.append(Problem(reason="CacheFull", message=message))
+    pods = _pods(state, runtimes)
 
-
-def lost_snapshot_events(dataset: Manifest, status: DatasetStatus, now: str) -> list[Manifest]:
-    """For those that the stored status lacks. Each has a fixed name, so a second try makes no second event."""
-    about = {key: dataset["metadata"][key] for key in ("namespace", "name", "uid")}
-    return [
-        {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {
-                "namespace": about["namespace"],
-                "name": f"{about['name']}.{sha256(snapshot.encode()).hexdigest()[:16]}",
-            },
-            "involvedObject": {"apiVersion": API_VERSION, "kind": dataset["kind"], **about},
-            "type": "Warning",
-            "reason": "SnapshotLost",
-            "message": f"the worker listing snapshot {snapshot} went away: pods that used it now see the newest",
-            "source": {"component": "stoker-operator"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
+    measured = _first_serving(state, runtimes, [each.message for each in warnings], now)
+    holding = [condition(state.resource, each.reason, True, each.reason, each.message, now) for each in warnings]
+    return measured.model_copy(
+        update={
+            "observed_generation": state.resource["metadata"]["generation"],
+            "conditions": [*measured.conditions, *holding],
+            "lost_snapshots": sorted(lost)[-LOST_SHOWN:] or None,
+            "preload_job": previous.get("preloadJob", state.preload_job),
+            "nodes": [Holder(name=node, cached_bytes=size) for node, size in holders] or None,
+            "pods": pods[:NAMES_SHOWN] or None,
+            "pod_count": len(pods) or None,
         }
-        for snapshot in status.lost_snapshots or []
-        if snapshot not in dataset.get("status", {}).get("lostSnapshots", [])
-    ]
+    )
 
 
-def _measured(
-    state: DatasetState, workers: Workers, reports: dict[str, reported.DatasetStatus], now: str
-) -> DatasetStatus:
-    def unusable(phase: Phase, problem: Problem) -> DatasetStatus:
-        return DatasetStatus(conditions=[_ready(state.resource, now, problem)], phase=phase)
+def _pods(state: DatasetState, runtimes: Mapping[str, Workers]) -> list[str]:
+    """An owner sees who uses its Dataset under any name; a guest sees only its own."""
+    return sorted(
+        {
+            pod.removeprefix(f"{state.namespace}/")
+            for runtime in state.runtimes
+            for report in runtimes[runtime].by_uid.get((state.origin or state).uid, {}).values()
+            for name, pods in report.readers.items()
+            if not state.origin or name == state.name
+            for pod in pods
+        }
+    )
 
-    if state.problem:
-        return unusable("Failed", state.problem)
+
+def _first_serving(state: DatasetState, runtimes: Mapping[str, Workers], notes: list[str], now: str) -> DatasetStatus:
+    if problem := state.problem or (state.origin and state.origin.problem):
+        return _unusable(state, "Failed", problem, now)
+    of_each = [_measured(state, name, runtimes[name], notes, now) for name in state.runtimes]
+    return min(of_each, key=lambda each: (each.conditions[0].status != "True", each.phase != "Failed"))
+
+
+def _measured(state: DatasetState, runtime: str, workers: Workers, warnings: list[str], now: str) -> DatasetStatus:
+    reports = workers.reports(state)
     failures = [(node, report.problem) for node, report in reports.items() if report.problem]
     serving = [report for report in reports.values() if report.snapshot and not report.problem]
     if not serving:
-        return unusable("Failed", failures[0][1]) if failures else unusable("Pending", _awaited(state, workers))
+        phase: Phase = "Failed" if failures else "Pending"
+        return _unusable(state, phase, failures[0][1] if failures else _awaited(runtime, workers), now)
 
     # Ids sort by time. A worker that has not yet copied the listing knows of no keys left out.
     newest = max(serving, key=lambda report: (report.sealed, report.snapshot, report.files, report.left_out_count))
     owned = sum(report.owned_bytes for node, report in reports.items() if not workers.answers[node].client)
     cached = min(owned, newest.total_bytes)
     notes = [f"fails on node {node}: {problem.message}" for node, problem in failures[:1]]
-    notes += [f"the last refresh failed: {each.refresh_problem}" for each in reports.values() if each.refresh_problem][
-        :1
-    ]
+    if stale := next((each.refresh_problem for each in reports.values() if each.refresh_problem), None):
+        notes.append(f"the last refresh failed: {stale}")
     if newest.left_out_count:
         notes.append(f"keys left out because they cannot be file names: {newest.left_out_count}")
     return DatasetStatus(
-        conditions=[_ready(state.resource, now, None, note="; ".join(notes))],
+        conditions=[_ready(state.resource, now, None, note="; ".join([*notes, *warnings]))],
         phase="Ready" if newest.sealed else "Scanning",
         snapshot=newest.snapshot,
         files=newest.files,
@@ -125,11 +144,16 @@ def _measured(
     )
 
 
-def _awaited(state: DatasetState, workers: Workers) -> Problem:
+def _unusable(state: DatasetState, phase: Phase, problem: Problem, now: str) -> DatasetStatus:
+    return DatasetStatus(conditions=[_ready(state.resource, now, problem)], phase=phase)
+
+
+def _awaited(runtime: str, workers: Workers) -> Problem:
     if workers.answers:
         return Problem(reason="Connecting", message="waiting for the source to answer")
-    message = f"no worker answers: see `kubectl get cacheruntime {state.runtime}`"
-    return Problem(reason="NoWorker", message=message)
+    if not workers.wanted:
+        return Problem(reason="NoMatchingNode", message=f"no node matches CacheRuntime {runtime} yet")
+    return Problem(reason="NoWorker", message=f"no worker answers: see `kubectl get cacheruntime {runtime}`")
 
 
 def _ready(resource: Manifest, now: str, problem: Problem | None, note: str = "") -> Condition:

@@ -4,8 +4,11 @@ import base64
 import copy
 import itertools
 
+import msgspec
+
 from stoker.operator.installation import Installation
-from stoker.operator.kube import ApiError, Missing, Ref
+from stoker.operator.kube import ApiError, Ref
+from stoker.protocol.config import DATASET_KEY, DatasetConfig
 
 INSTALLATION = Installation(
     namespace="stoker-system",
@@ -34,9 +37,9 @@ class FakeKube:
     def put_runtime(self, name="default", size="1Gi", **spec):
         return self.put("CacheRuntime", name, spec={"tiers": [{"path": "/mnt/nvme/", "size": size}], **spec})
 
-    def put_dataset(self, name="imagenet", uri="s3://bucket/data", secret=None, **spec):
+    def put_dataset(self, name="imagenet", uri="s3://bucket/data", secret=None, namespace="team", **spec):
         source = {"uri": uri} | ({"secretRef": {"name": secret}} if secret else {})
-        return self.put("Dataset", name, "team", spec={"sources": [source], "runtimes": ["default"], **spec})
+        return self.put("Dataset", name, namespace, spec={"sources": [source], "runtimes": ["default"], **spec})
 
     def put_job(self, name="warm", **spec):
         return self.put("PreloadJob", name, "team", spec={"dataset": "imagenet", **spec})
@@ -56,10 +59,11 @@ class FakeKube:
             stored.setdefault("status", {"desiredNumberScheduled": 0})
         return copy.deepcopy(stored)
 
-    async def get(self, ref):
-        if ref not in self.objects:
-            raise Missing(f"{ref.name} not found")
-        return copy.deepcopy(self.objects[ref])
+    async def find(self, ref):
+        return copy.deepcopy(self.objects.get(ref))
+
+    async def drop_finalizers(self, ref):
+        pass
 
     async def list(self, collection, selector=""):
         terms = [term.partition("=") for term in selector.split(",") if term]
@@ -88,3 +92,8 @@ class FakeKube:
     async def delete(self, ref, uid=""):
         self.writes.append(ref)
         del self.objects[ref]
+
+
+def configs(kube, key=DATASET_KEY, kind=DatasetConfig):
+    values = [manifest["data"][key] for manifest in kube.objects.values() if key in manifest.get("data", {})]
+    return [msgspec.json.decode(base64.b64decode(value), type=kind) for value in values]

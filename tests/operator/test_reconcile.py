@@ -1,13 +1,11 @@
-import base64
-
-import msgspec
 import pytest
 
 from stoker.operator.control_loop import ControlLoop
+from stoker.operator.credentials import MAX_CREDENTIALS
 from stoker.operator.kube import Ref
-from stoker.operator.reconcile import MAX_CREDENTIALS, Reconciler
-from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, CacheConfig, DatasetConfig, RuntimeConfig, TierConfig
-from tests.operator.fake_kube import INSTALLATION, FakeKube
+from stoker.operator.reconcile import Reconciler
+from stoker.protocol.config import DATASET_KEY, RUNTIME_KEY, CacheConfig, RuntimeConfig, TierConfig
+from tests.operator.fake_kube import INSTALLATION, FakeKube, configs
 
 WORKERS = Ref("DaemonSet", "stoker-system", "stoker-worker-default")
 IMAGENET = Ref("Dataset", "team", "imagenet")
@@ -29,11 +27,6 @@ async def reconciler(kube):
     await reconciler.reconcile()
     kube.writes.clear()
     return reconciler
-
-
-def configs(kube, key=DATASET_KEY, kind=DatasetConfig):
-    values = [manifest["data"][key] for manifest in kube.objects.values() if key in manifest.get("data", {})]
-    return [msgspec.json.decode(base64.b64decode(value), type=kind) for value in values]
 
 
 async def test_a_dataset_becomes_untrusted_worker_configuration(kube, reconciler):
@@ -58,8 +51,10 @@ async def test_a_runtime_becomes_workers_with_a_folder_of_their_own(kube, reconc
     assert pod | placement == pod
     assert pod["containers"][0]["resources"] == {"limits": {"cpu": 2}}
     on_node = {volume["name"]: volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
-    assert set(on_node.values()) == {"/run/stoker/default", "/mnt/nvme/default"}
-    assert on_node.items() <= {(each["name"], each["mountPath"]) for each in pod["containers"][0]["volumeMounts"]}
+    assert set(on_node.values()) == {"/run/stoker/default", "/run/stoker/default/shared", "/mnt/nvme/default"}
+    assert on_node.items() <= {
+        (each["name"], each["mountPath"]) for one in pod["containers"] for each in one["volumeMounts"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -132,6 +127,7 @@ async def test_a_deleted_job_stops_even_while_its_datasets_secret_is_missing(kub
 
 
 async def test_nothing_is_written_while_nothing_changes(kube, reconciler):
+    kube.put("CSIDriver", "csi.stoker.dev")
     loop = ControlLoop(kube, None, INSTALLATION)
     await loop.report(await reconciler.reconcile())
     assert kube.objects[IMAGENET]["status"]["phase"] == "Pending"

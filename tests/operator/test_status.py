@@ -4,10 +4,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from stoker.operator.declared import DatasetState, RuntimeState
+from stoker.operator.events import status_events
 from stoker.operator.polling import poll_workers
-from stoker.operator.reconcile import DatasetState, RuntimeState
 from stoker.operator.render import Keys
-from stoker.operator.status import Workers, dataset_status, lost_snapshot_events, runtime_status
+from stoker.operator.status import Workers, dataset_status, runtime_status
 from stoker.protocol.status import STATUS_ROUTE, DatasetStatus, Problem, WorkerStatus
 
 RESOURCE = {"metadata": {"namespace": "team", "name": "data", "uid": "u1", "generation": 3}, "kind": "Dataset"}
@@ -25,7 +26,7 @@ def nodes(*answers, wanted=3):
 
 
 def status_of(*answers, resource=RESOURCE, now="then"):
-    return dataset_status(DatasetState(resource, "default", "g1"), nodes(*answers), now)
+    return dataset_status(DatasetState(resource, ["default"], "g1"), {"default": nodes(*answers)}, now)
 
 
 def test_the_owners_bytes_are_summed_and_rounded_down():
@@ -65,11 +66,28 @@ def test_the_newest_snapshot_and_a_failed_refresh_are_shown():
 
 
 def test_a_lost_snapshot_makes_one_warning():
-    status = status_of(worker(lost_snapshots=["s0"]), worker(lost_snapshots=["s0"]))
-    (event,) = lost_snapshot_events(RESOURCE, status, "now")
-    assert (event["type"], event["involvedObject"]["uid"]) == ("Warning", "u1")
-    resource = RESOURCE | {"status": status_of(resource=RESOURCE | {"status": status.manifest()}).manifest()}
-    assert lost_snapshot_events(resource, status_of(worker(lost_snapshots=["s0"]), resource=resource), "now") == []
+    lost = status_of(worker(lost_snapshots=["s0"]), worker(lost_snapshots=["s0"])).manifest()
+    (event,) = status_events(RESOURCE, status_of(worker()).manifest(), lost, "now")
+    assert (event["type"], event["reason"], event["involvedObject"]["uid"]) == ("Warning", "SnapshotLost", "u1")
+    later = status_of(worker(), resource=RESOURCE | {"status": lost}).manifest()
+    assert status_events(RESOURCE, later, lost, "now") == []
+
+
+def test_of_several_runtimes_one_that_serves_gives_the_figures_and_all_give_nodes_and_pods():
+    runtimes = {
+        "empty": Workers(0, {}),
+        "near": Workers(1, {"a": worker(cached_bytes=5, readers={"team/data": ["team/one"]})}),
+        "far": Workers(1, {"b": worker(snapshot="s2", cached_bytes=9, readers={"guest/it": ["guest/two"]})}),
+    }
+    status = dataset_status(DatasetState(RESOURCE, list(runtimes), "g1"), runtimes, "now")
+    assert (status.snapshot, status.pods) == ("s1", ["guest/two", "one"])
+    assert [node.name for node in status.nodes] == ["b", "a"]
+
+
+def test_a_warning_is_a_condition_only_while_it_holds():
+    full = status_of(worker(cache_full=True))
+    assert [(each.type, each.status) for each in full.conditions] == [("Ready", "True"), ("CacheFull", "True")]
+    assert len(status_of(worker(), resource=RESOURCE | {"status": full.manifest()}).conditions) == 1
 
 
 def test_the_transition_time_moves_only_with_readiness():

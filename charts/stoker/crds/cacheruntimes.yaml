@@ -60,11 +60,11 @@ spec:
                     path:
                       maxLength: 1024
                       type: string
-                      description: A folder on each node, made if missing. The cache goes in a subfolder named after
-                        the runtime. For Memory it must be on a tmpfs, and is /dev/shm/stoker unless given.
                       x-kubernetes-validations:
                       - message: write an absolute path below / without '..', like /mnt/nvme/stoker
                         rule: self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')
+                      description: A folder on each node, made if missing. The cache goes in a subfolder named after
+                        the runtime. For Memory it must be on a tmpfs, and is /dev/shm/stoker unless given.
                     size:
                       description: The most that the cache may take on each node, such as 500Gi or 2TB.
                       maxLength: 32
@@ -180,6 +180,66 @@ spec:
                     description: The most that a worker may use, by resource name.
                 type: object
                 description: The compute resources of each worker.
+              env:
+                description: Environment variables of the workers, such as AWS_ROLE_ARN. Only sources with `allow.nodeIdentity`
+                  use them.
+                items:
+                  properties:
+                    name:
+                      description: The variable's name.
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                    value:
+                      description: Its value.
+                      type: string
+                  required:
+                  - name
+                  - value
+                  type: object
+                maxItems: 64
+                type: array
+              allow:
+                properties:
+                  namespaces:
+                    description: The namespaces that may use the runtime, such as team-a or team-*. All, if empty.
+                    items:
+                      maxLength: 63
+                      pattern: ^[-a-z0-9*]+$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  endpoints:
+                    description: The hosts that workers may send requests to, redirects included, such as minio.storage:9000
+                      or *.amazonaws.com. Any but a cloud's metadata service, if empty.
+                    items:
+                      maxLength: 300
+                      pattern: ^\s*(?:(https?)://)?((?:\*\.)?[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::([0-9]{1,5}))?/?\s*$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  hostPaths:
+                    description: Folders that every node has, such as an NFS mount, which file:// sources may read.
+                      None, if empty.
+                    items:
+                      maxLength: 1024
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write an absolute path below / without '..', like /mnt/nvme/stoker
+                        rule: self.trim().matches('^/+[^/]') && !(self.trim() + '/').contains('/../')
+                    maxItems: 16
+                    type: array
+                  nodeIdentity:
+                    description: The namespaces whose sources, if they have no Secret, sign in with the workers'
+                      cloud identity. None, if empty. A source with an endpoint does so only if `endpoints` lists
+                      it.
+                    items:
+                      maxLength: 63
+                      pattern: ^[-a-z0-9*]+$
+                      type: string
+                    maxItems: 256
+                    type: array
+                type: object
+                description: What the authors of Datasets may do with this runtime.
             required:
             - tiers
             type: object
@@ -194,7 +254,7 @@ spec:
                 description: The `metadata.generation` that this status describes.
                 format: int64
               conditions:
-                description: Ready, with the cause when it is false.
+                description: Ready, with the cause when it is false. Others are listed while they hold.
                 items:
                   properties:
                     type:

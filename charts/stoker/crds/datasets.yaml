@@ -54,13 +54,14 @@ spec:
                   properties:
                     uri:
                       description: 'A bucket or a prefix in one, such as s3://ml-data/imagenet. Schemes: s3, gs,
-                        oss, az, webhdfs, http, https.'
+                        oss, az, webhdfs, http, https. file:///FOLDER needs the runtime''s `allow.hostPaths`. dataset://NAMESPACE/NAME
+                        is a Dataset that is shared with this namespace.'
                       maxLength: 2048
                       type: string
                       x-kubernetes-validations:
-                      - message: write it like s3://bucket/prefix; the schemes are s3, gs, oss, az, webhdfs, http,
-                          https
-                        rule: self.trim().matches('^(s3|gs|oss|az|webhdfs|http|https)://[^/]')
+                      - message: write it like s3://bucket/prefix (or gs, oss, az, webhdfs, http, https), file:///folder
+                          or dataset://NAMESPACE/NAME
+                        rule: self.trim().matches('^((s3|gs|oss|az|webhdfs|http|https)://[^/]|file:///[^/]|dataset://[-a-z0-9]+/[-a-z0-9]+/?$)')
                     path:
                       default: /
                       description: The folder of the Dataset in which this source appears.
@@ -104,14 +105,18 @@ spec:
               runtimes:
                 default:
                 - default
-                description: 'The CacheRuntime whose workers cache the data: exactly one name.'
+                description: The CacheRuntimes whose workers cache the data. A pod uses the first that has a worker
+                  on its node. Each has its own cache and takes its own snapshots. PreloadJobs fill the first.
                 items:
                   maxLength: 40
                   pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                   type: string
-                maxItems: 1
+                maxItems: 8
                 minItems: 1
                 type: array
+                x-kubernetes-validations:
+                - message: a runtime is named twice
+                  rule: self.all(a, self.exists_one(b, a == b))
               consistency:
                 default: Snapshot
                 description: A Snapshot mount never changes. A Live mount follows the sources.
@@ -185,9 +190,31 @@ spec:
                     description: Empty the cache this long after its last use, such as 12h or 7d; at least 1m.
                 type: object
                 description: How the data is kept.
+              sharedWith:
+                description: The namespaces, such as team-b or team-*, that may read it through a Dataset whose
+                  source is dataset://NAMESPACE/NAME. They use this Dataset's cache, and never see its credentials.
+                items:
+                  maxLength: 63
+                  pattern: ^[-a-z0-9*]+$
+                  type: string
+                maxItems: 256
+                type: array
+              hostMount:
+                type: boolean
+                description: Also keep it mounted at /mnt/stoker/NAMESPACE/NAME on each of its nodes, where every
+                  user of the node can read it. The administrator must have allowed that for this namespace.
             required:
             - sources
             type: object
+            x-kubernetes-validations:
+            - message: a dataset:// source stands alone, with only its uri
+              rule: '!self.sources.exists(each, each.uri.trim().startsWith(''dataset://'')) || (size(self.sources)
+                == 1 && self.sources[0].path.trim() in ['''', ''/''] && !has(self.sources[0].endpoint) && !has(self.sources[0].secretRef))'
+            - message: 'the owner of a shared Dataset decides its settings: beside a dataset:// source, give only
+                hostMount'
+              rule: '!self.sources.exists(each, each.uri.trim().startsWith(''dataset://'')) || (self.runtimes ==
+                [''default''] && self.consistency == ''Snapshot'' && self.preload == ''OnFirstRead'' && !has(self.refresh)
+                && !has(self.cache) && !has(self.pinnedSnapshots) && !has(self.sharedWith))'
             description: Where the data is, and how to cache it.
           status:
             properties:
@@ -196,7 +223,7 @@ spec:
                 description: The `metadata.generation` that this status describes.
                 format: int64
               conditions:
-                description: Ready, with the cause when it is false.
+                description: Ready, with the cause when it is false. Others are listed while they hold.
                 items:
                   properties:
                     type:
@@ -265,6 +292,32 @@ spec:
               cached:
                 type: string
                 description: '`cachedBytes` as a percentage of `totalBytes`, rounded down.'
+              nodes:
+                items:
+                  properties:
+                    name:
+                      description: The node's name.
+                      type: string
+                    cachedBytes:
+                      description: What it has of the newest snapshot, spare copies included.
+                      type: integer
+                      format: int64
+                  required:
+                  - name
+                  - cachedBytes
+                  type: object
+                type: array
+                description: The 32 nodes that hold the most of it. New pods prefer them.
+              pods:
+                items:
+                  type: string
+                type: array
+                description: The first 32 pods that have it mounted; as NAMESPACE/NAME for those that it is shared
+                  with.
+              podCount:
+                type: integer
+                description: The number of pods that have it mounted.
+                format: int64
             type: object
             description: What the workers measure.
         required:

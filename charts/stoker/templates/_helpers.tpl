@@ -9,7 +9,19 @@
 {app.kubernetes.io/name: stoker, app.kubernetes.io/component: {{ . }}}
 {{- end }}
 
-{{/* The operator and the webhook are one program with two roles. This is what their containers share. */}}
+{{/* The data of a TLS Secret, as JSON. Takes the namespace, the Secret's name and the host.
+An upgrade keeps what is there, or running pods would be distrusted for a while. */}}
+{{- define "stoker.certificate" -}}
+{{- $tls := (lookup "v1" "Secret" .namespace .name).data }}
+{{- if not $tls }}
+{{- $ca := genCA (printf "%s-ca" .name) 3650 }}
+{{- $cert := genSignedCert .name nil (list .host) 3650 $ca }}
+{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+{{- end }}
+{{- toJson $tls }}
+{{- end }}
+
+{{/* The operator, the webhook and the update of the CRDs are one program. This is what their containers share. */}}
 {{- define "stoker.operatorContainer" -}}
 image: {{ include "stoker.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -22,6 +34,9 @@ env:
       "imagePullPolicy" .Values.image.pullPolicy
       "imagePullSecrets" .Values.image.pullSecrets
       "workerServiceAccount" "stoker-worker"
+      "workerPodLabels" (.Values.workers.podLabels | default dict)
+      "peerTlsSecret" (ternary "stoker-peer-tls" "" .Values.workers.tls)
+      "hostMountNamespaces" (.Values.hostMountNamespaces | default list)
       "sidecarResources" (.Values.sidecar.resources | default dict)
       | toJson | quote }}
 terminationMessagePolicy: FallbackToLogsOnError

@@ -31,6 +31,8 @@ spec:
       serviceAccountName: stoker-node-plugin
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      # It exits at once when it is being replaced. After an uninstall it stays, as only it can unmount its volumes.
+      terminationGracePeriodSeconds: {{ int .Values.nodePlugin.lingerSeconds }}
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
       tolerations: {{ toJson .Values.nodePlugin.tolerations }}
@@ -44,6 +46,10 @@ spec:
             - --node-root=/node
             - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
             - --ready-file=/tmp/registered
+            - --daemon-set={{ .Release.Namespace }}/stoker-node-plugin
+            {{- if .Values.hostMountNamespaces }}
+            - --host-mount-dir=/mnt/stoker
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -63,7 +69,12 @@ spec:
             # For the sockets and caches of runtimes, which can be anywhere. Unmounts on the node follow into it,
             # so it keeps no other pod's volume busy. Read-only is not recursive, so memory tiers can be emptied.
             - {name: node, mountPath: /node, readOnly: true, mountPropagation: HostToContainer}
+            # Sockets for the shared servers are made here.
+            - {name: run, mountPath: /node/run/stoker}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.hostMountNamespaces }}
+            - {name: host-mounts, mountPath: /mnt/stoker, mountPropagation: Bidirectional}
+            {{- end }}
       volumes:
         - name: pods
           hostPath: {path: {{ printf "%s/pods" $kubelet | quote }}, type: Directory}
@@ -73,5 +84,11 @@ spec:
           hostPath: {path: {{ printf "%s/plugins_registry" $kubelet | quote }}, type: Directory}
         - name: node
           hostPath: {path: /, type: Directory}
+        - name: run
+          hostPath: {path: /run/stoker, type: DirectoryOrCreate}
         - name: tmp
           emptyDir: {}
+        {{- if .Values.hostMountNamespaces }}
+        - name: host-mounts
+          hostPath: {path: /mnt/stoker, type: DirectoryOrCreate}
+        {{- end }}

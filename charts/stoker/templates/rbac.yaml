@@ -4,6 +4,9 @@ kind: ServiceAccount
 metadata:
   name: stoker-{{ . }}
   namespace: {{ $.Release.Namespace | quote }}
+  {{- if eq . "worker" }}
+  annotations: {{ toJson $.Values.workers.serviceAccountAnnotations }}
+  {{- end }}
 ---
 {{- end }}
 apiVersion: rbac.authorization.k8s.io/v1
@@ -28,8 +31,24 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  # Each Dataset's claim. Setting the owner of an existing object takes the right to delete it.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get, list, create, patch, delete]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    resourceNames: [csi.stoker.dev]
+    verbs: [get]
 ---
-# To find the job that a pod belongs to.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stoker-webhook
+rules:
+  - {apiGroups: [stoker.dev], resources: [datasets], verbs: [get, list]}
+  - {apiGroups: [stoker.dev], resources: [cacheruntimes], verbs: [list]}
+---
+# To find the job that a pod belongs to, and why its Dataset is not ready.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -38,7 +57,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
-{{- range list "operator" "node-plugin" }}
+  - {apiGroups: [stoker.dev], resources: [datasets], verbs: [get]}
+{{- range list "operator" "webhook" "node-plugin" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -74,7 +94,16 @@ rules:
   - apiGroups: [""]
     resources: [secrets, pods]
     verbs: [list, watch]
-{{- range list "operator" "worker" }}
+---
+# To tell an uninstall from an upgrade.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: stoker-node-plugin
+  namespace: {{ .Release.Namespace | quote }}
+rules:
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [stoker-node-plugin], verbs: [get]}
+{{- range list "operator" "worker" "node-plugin" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,11 +1,5 @@
-{{- /* An upgrade keeps the certificate, or the API server would distrust the running webhook for a while. */}}
-{{- $tls := (lookup "v1" "Secret" .Release.Namespace "stoker-webhook-tls").data }}
-{{- if not $tls }}
 {{- $host := printf "stoker-webhook.%s.svc" .Release.Namespace }}
-{{- $ca := genCA "stoker-webhook-ca" 3650 }}
-{{- $cert := genSignedCert "stoker-webhook" nil (list $host) 3650 $ca }}
-{{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
-{{- end }}
+{{- $tls := include "stoker.certificate" (dict "namespace" .Release.Namespace "name" "stoker-webhook-tls" "host" $host) | fromJson }}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -21,21 +15,41 @@ metadata:
   name: stoker
   labels: {{ include "stoker.labels" "webhook" }}
 webhooks:
-  - name: inject.stoker.dev
+  {{- $annotated := "has(object.metadata.annotations) && object.metadata.annotations.exists(key, key.lowerAscii().startsWith('stoker.dev/'))" }}
+  {{- $hostPath := "has(object.spec.volumes) && object.spec.volumes.exists(v, has(v.hostPath) && v.hostPath.path.matches('^/+mnt/+stoker/+[^/]'))" }}
+  {{- $volume := "has(object.spec.volumes) && object.spec.volumes.exists(v, has(v.persistentVolumeClaim) || (has(v.csi) && v.csi.driver == 'csi.stoker.dev'))" }}
+  {{- /* A pod that asks for injection must not start without its data. The others only lose their steering. */}}
+  {{- range list
+    (dict "name" "inject" "policy" "Fail" "seconds" 10 "when" (printf "(%s) || (%s)" $annotated $hostPath))
+    (dict "name" "steer" "policy" "Ignore" "seconds" 2 "when" (printf "!(%s) && %s" $annotated $volume))
+  }}
+  - name: {{ .name }}.stoker.dev
     admissionReviewVersions: [v1]
     sideEffects: None
-    # A pod that asked for data must not start without it. No other pod depends on the webhook.
-    failurePolicy: Fail
+    failurePolicy: {{ .policy }}
+    timeoutSeconds: {{ .seconds }}
     matchConditions:
       - name: asks-for-datasets
-        expression: has(object.metadata.annotations) && 'stoker.dev/datasets' in object.metadata.annotations
+        expression: {{ .when | quote }}
+      - name: is-not-stokers-own
+        expression: {{ printf "request.namespace != '%s' || !has(object.metadata.labels) || !('stoker.dev/runtime' in object.metadata.labels)" $.Release.Namespace | quote }}
     reinvocationPolicy: IfNeeded
-    timeoutSeconds: 10
     rules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
     clientConfig:
       caBundle: {{ index $tls "ca.crt" }}
-      service: {name: stoker-webhook, namespace: {{ .Release.Namespace | quote }}, path: /inject}
+      service: {name: stoker-webhook, namespace: {{ $.Release.Namespace | quote }}, path: /inject}
+  {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: stoker-webhook
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{ include "stoker.labels" "webhook" }}
 ---
 apiVersion: v1
 kind: Service
@@ -62,7 +76,7 @@ spec:
     metadata:
       labels: {{ include "stoker.labels" "webhook" }}
       annotations:
-        stoker.dev/certificate: {{ index $tls "tls.crt" | sha256sum | quote }}
+        checksum/certificate: {{ index $tls "tls.crt" | sha256sum | quote }}
     spec:
       serviceAccountName: stoker-webhook
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}

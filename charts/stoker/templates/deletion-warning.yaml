@@ -1,0 +1,24 @@
+{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" }}
+# Makes `kubectl delete dataset` name the pods that still use it. It never refuses.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: stoker-dataset-in-use
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [stoker.dev], apiVersions: ["*"], resources: [datasets], operations: [DELETE]}
+  validations:
+    - expression: "!has(oldObject.status) || !has(oldObject.status.pods)"
+      message: pods still use this Dataset, and their reads will fail
+      messageExpression: "'reads will fail in the pods that still use it: ' + oldObject.status.pods.join(', ')"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: stoker-dataset-in-use
+spec:
+  policyName: stoker-dataset-in-use
+  validationActions: [Warn]
+{{- end }}

@@ -1,0 +1,39 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $workers := "{matchLabels: {app.kubernetes.io/name: stoker}, matchExpressions: [{key: stoker.dev/runtime, operator: Exists}]}" }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-closed
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: stoker}
+  policyTypes: [Ingress]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-workers
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector: {{ $workers }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {{ $workers }}}]
+      ports: [{port: 9401}]
+    - from: [{podSelector: {matchLabels: {{ include "stoker.labels" "operator" }}}}]
+      ports: [{port: 9400}]
+---
+# From anywhere, as the API server is no pod.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-webhook
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {{ include "stoker.labels" "webhook" }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9443}]
+{{- end }}

@@ -1,0 +1,56 @@
+"""What a pass found, and what it could not carry out."""
+
+from dataclasses import dataclass, field
+
+from stoker.api.resource import Manifest
+from stoker.operator.jobs import JobState
+from stoker.operator.policy import Policy
+from stoker.operator.render import Keys
+from stoker.protocol.status import Problem
+
+
+@dataclass
+class RuntimeState:
+    resource: Manifest
+    keys: Keys
+    policy: Policy = field(default_factory=Policy)
+    problem: Problem | None = None
+
+
+@dataclass
+class DatasetState:
+    resource: Manifest
+    runtimes: list[str] = field(default_factory=list)
+    """Those that serve it, in its own order."""
+    generation: str = ""
+    problem: Problem | None = None
+    warnings: list[Problem] = field(default_factory=list)
+    """What is amiss without keeping pods from reading. Each becomes a condition."""
+    origin: "DatasetState | None" = None
+    """The shared Dataset that this one stands for."""
+    preload_job: str | None = None
+    """The one that `preload: OnCreate` has just made."""
+
+    @property
+    def namespace(self) -> str:
+        return str(self.resource["metadata"]["namespace"])
+
+    @property
+    def name(self) -> str:
+        """NAMESPACE/NAME."""
+        return f"{self.namespace}/{self.resource['metadata']['name']}"
+
+    @property
+    def uid(self) -> str:
+        return str(self.resource["metadata"]["uid"])
+
+
+@dataclass
+class Declared:
+    runtimes: dict[str, RuntimeState]
+    datasets: list[DatasetState]
+    jobs: list[JobState] = field(default_factory=list)
+
+
+def problem_of(error: Exception) -> Problem:
+    return Problem(reason=type(error).__name__, message=str(error))

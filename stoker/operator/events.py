@@ -1,0 +1,58 @@
+"""Pure functions from a change in a Dataset or a CacheRuntime to the events that tell of it."""
+
+from hashlib import sha256
+
+from stoker.api.names import API_VERSION
+from stoker.api.resource import Manifest
+from stoker.operator.status import MAX_MESSAGE
+
+_PASSING = ("Connecting",)
+"""Every Dataset goes through it."""
+
+
+def status_events(resource: Manifest, before: Manifest, after: Manifest, now: str) -> list[Manifest]:
+    told = {(each["type"], each["reason"]) for each in before.get("conditions", [])}
+    events = [
+        _event(resource, each["reason"], each["message"] or "ready", now, normal=each["reason"] == "Serving")
+        for each in after["conditions"]
+        if (each["type"], each["reason"]) not in told and each["reason"] not in _PASSING
+    ]
+    return events + [
+        _event(
+            resource,
+            "SnapshotLost",
+            f"the worker listing snapshot {snapshot} went away: pods that used it now see the newest",
+            now,
+        )
+        for snapshot in after.get("lostSnapshots", [])
+        if snapshot not in before.get("lostSnapshots", [])
+    ]
+
+
+def deletion_events(dataset: Manifest, now: str) -> list[Manifest]:
+    status = dataset.get("status", {})
+    if not (count := status.get("podCount")):
+        return []
+    message = (
+        f"its cache is freed, and reads will fail in the {count} pods that still use it: {', '.join(status['pods'])}"
+    )
+    return [_event(dataset, "DeletedInUse", message, now)]
+
+
+def _event(resource: Manifest, reason: str, message: str, now: str, normal: bool = False) -> Manifest:
+    about = {key: value for key, value in resource["metadata"].items() if key in ("namespace", "name", "uid")}
+    digest = sha256(f"{about['uid']} {reason} {message} {now}".encode()).hexdigest()[:16]
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        # Kubernetes keeps the events of what has no namespace in `default`.
+        "metadata": {"namespace": about.get("namespace", "default"), "name": f"{about['name']}.{digest}"},
+        "involvedObject": {"apiVersion": API_VERSION, "kind": resource["kind"], **about},
+        "type": "Normal" if normal else "Warning",
+        "reason": reason,
+        "message": message[:MAX_MESSAGE],
+        "source": {"component": "stoker-operator"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
