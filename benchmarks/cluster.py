@@ -16,6 +16,7 @@ from benchmarks.programs import CHECKOUT, output_of
 
 Manifest = dict[str, Any]
 _UPLOADS = 8
+_SECRET = "s3-keys"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Cluster:
             raise RunFailed("this needs the test cluster: run it under `tests/cluster/harness/cluster run`")
         return cls(*values)
 
+    def secret(self) -> Manifest:
+        keys = {"AWS_ACCESS_KEY_ID": self.s3_access_key, "AWS_SECRET_ACCESS_KEY": self.s3_secret_key}
+        return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": _SECRET}, "stringData": keys}
+
+    def dataset(self, name: str, bucket: str) -> Manifest:
+        source = {"uri": f"s3://{bucket}", "endpoint": self.s3_cluster_endpoint, "secretRef": {"name": _SECRET}}
+        spec = {"sources": [source]}
+        return {"apiVersion": "stoker.dev/v1alpha1", "kind": "Dataset", "metadata": {"name": name}, "spec": spec}
+
 
 @dataclass(frozen=True)
 class Namespace:
@@ -49,8 +59,9 @@ def install_stoker(cluster: Cluster) -> None:
     """As the cluster tests install it, so on a cluster that they have used this changes nothing."""
     repository, _, tag = cluster.image.rpartition(":")
     release = ["stoker", str(CHECKOUT / "charts/stoker"), "--namespace=stoker-system", "--create-namespace"]
-    image = f"--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never"
-    output_of(["helm", "upgrade", "--install", *release, image, "--wait", "--timeout=180s"], timeout=200)
+    image = f"--set=image.repository={repository},image.tag={tag}"
+    values = f"--values={CHECKOUT / 'tests/cluster/values.yaml'}"
+    output_of(["helm", "upgrade", "--install", *release, values, image, "--wait", "--timeout=180s"], timeout=200)
 
 
 @contextmanager
@@ -61,7 +72,7 @@ def own_namespace() -> Iterator[Namespace]:
         namespace.kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=60s")
         yield namespace
     finally:
-        namespace.kubectl("delete", "namespace", namespace.name, "--timeout=120s")
+        namespace.kubectl("delete", "namespace", namespace.name, "--timeout=600s", timeout=620)
 
 
 @contextmanager

@@ -22,6 +22,9 @@ class Options:
     cache_files: int
     model_size: int
     peer_size: int
+    datasets: int
+    pods: int
+    quiet_seconds: int
     rounds: int
     delay_ms: int
     engine: str
@@ -45,7 +48,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--random-reads", 200_000, "hits, sidecar: reads of 4 KiB in a pass"),
         ("--order-files", 10_000, "order: images"),
         ("--cache-files", 6_000, "eviction, spread, members: images"),
-        ("--rounds", 6, "hits, sidecar, start, peer: repetitions"),
+        ("--datasets", 200, "control: Datasets"),
+        ("--pods", 2_000, "control: unrelated pod objects"),
+        ("--quiet-seconds", 60, "control: how long writes are counted"),
+        ("--rounds", 6, "hits, sidecar, start, peer, control: repetitions"),
         ("--delay-ms", round(DELAY * 1000), "how late the store answers"),
     ):
         parser.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (%(default)s)")

@@ -31,7 +31,7 @@ def run(options: Options) -> Result:
         def run_in(container: str, *command: str) -> str:
             return namespace.kubectl("exec", _NAME, "-c", container, "--", *command, timeout=READERS_TIMEOUT)
 
-        namespace.create(_secret(cluster), _dataset(cluster, bucket), _code())
+        namespace.create(cluster.secret(), cluster.dataset(_NAME, bucket), _code())
         namespace.kubectl("wait", "--for=jsonpath={.status.phase}=Ready", f"sds/{_NAME}", "--timeout=120s")
         namespace.create(_pod(cluster))
         namespace.kubectl("wait", "--for=condition=Ready", f"pod/{_NAME}", "--timeout=180s")
@@ -46,21 +46,6 @@ def run(options: Options) -> Result:
         Row("summed PSS of the sidecar, after the last pass", Figure(memory / MIB, "MiB"), None, _MEMORY)
     )
     return result
-
-
-def _secret(cluster: Cluster) -> Manifest:
-    keys = {"AWS_ACCESS_KEY_ID": cluster.s3_access_key, "AWS_SECRET_ACCESS_KEY": cluster.s3_secret_key}
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": _NAME}, "stringData": keys}
-
-
-def _dataset(cluster: Cluster, bucket: str) -> Manifest:
-    source = {"uri": f"s3://{bucket}", "endpoint": cluster.s3_cluster_endpoint, "secretRef": {"name": _NAME}}
-    return {
-        "apiVersion": "stoker.dev/v1alpha1",
-        "kind": "Dataset",
-        "metadata": {"name": _NAME},
-        "spec": {"sources": [source]},
-    }
 
 
 def _code() -> Manifest:

@@ -2,14 +2,14 @@
 
 import os
 import random
-import secrets
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import botocore.session
 import pytest
 
 from tests.cluster import manifests
-from tests.cluster.kubectl import ROOT, STOKER, Namespace, install_chart, run
+from tests.cluster.kubectl import STOKER, install_chart, new_namespace
+from tests.cluster.mock import start_mock
 
 MIB = 1 << 20
 
@@ -24,8 +24,7 @@ def stoker():
     if "STOKER_TEST_IMAGE" not in os.environ:
         pytest.skip("needs a cluster: run `make e2e`")
     if STOKER.get("deployments")["items"]:
-        # A cluster kept from an earlier run has older CRDs, and older code under the same image tag.
-        run("kubectl", "apply", "--server-side", "--force-conflicts", "-f", ROOT / "charts/stoker/crds")
+        # A cluster kept from an earlier run has older code under the same image tag.
         STOKER.kubectl("delete", "pods", "--all")
     install_chart()
     STOKER.await_reason("cacheruntime", "default", "Serving")
@@ -65,31 +64,25 @@ def objects(upload):
     return contents
 
 
-@contextmanager
-def _restricted_namespace():
-    created = Namespace(f"test-{secrets.token_hex(4)}")
-    metadata = {"name": created.name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
-    created.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-    try:
-        created.kubectl("wait", "--for=create", "serviceaccount/default")
-        yield created
-    finally:
-        created.kubectl("delete", "namespace", created.name, "--wait=false")
-
-
 @pytest.fixture
 def namespace(objects):
     """An empty namespace that enforces Pod Security `restricted`."""
-    with _restricted_namespace() as created:
+    with new_namespace() as created:
         yield created
 
 
 @pytest.fixture(scope="session")
 def team(objects):
     """Such a namespace with the Datasets `imagenet` and `labels`, shared by tests that leave them as they are."""
-    with _restricted_namespace() as created:
+    with new_namespace() as created:
         labels = manifests.dataset("labels", {"uri": f"s3://{manifests.BUCKET}/labels/"})
         created.apply(manifests.secret(), manifests.dataset(), labels)
         for name in objects:
             created.await_status("dataset", name, phase="Ready")
         yield created
+
+
+@pytest.fixture(scope="session")
+def mock(stoker, tmp_path_factory):
+    with new_namespace() as created:
+        yield start_mock(created, tmp_path_factory.mktemp("mock"))

@@ -2,13 +2,16 @@
 
 import json
 import os
+import secrets
 import shlex
 import subprocess
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/stoker"
 STOKER_NAMESPACE = "stoker-system"
 
 
@@ -27,12 +30,13 @@ def on_node(node, script):
     return run(*shlex.split(os.environ["STOKER_TEST_NODE_EXEC"]), node, "sh", "-c", script)
 
 
-def install_chart():
+def install_chart(*options):
     repository, _, tag = os.environ["STOKER_TEST_IMAGE"].rpartition(":")
-    run(
-        *("helm", "upgrade", "--install", "stoker", ROOT / "charts/stoker", "--wait", "--timeout=180s"),
-        *("--namespace", STOKER_NAMESPACE, "--create-namespace"),
-        f"--set=image.repository={repository},image.tag={tag},image.pullPolicy=Never",
+    return run(
+        *("helm", "upgrade", "--install", "stoker", CHART, "--wait", "--timeout=180s"),
+        *("--namespace", STOKER_NAMESPACE, "--create-namespace", "--values", ROOT / "tests/cluster/values.yaml"),
+        f"--set=image.repository={repository},image.tag={tag}",
+        *options,
         timeout=200,
     )
 
@@ -80,23 +84,48 @@ class Namespace:
         return eventually(check)
 
     def await_reason(self, kind, name, reason):
-        """The message of the Ready condition, once it has this reason."""
+        """The message of the condition that has this reason, once there is one."""
 
         def check():
             conditions = self.get(kind, name).get("status", {}).get("conditions", [])
-            assert [condition["reason"] for condition in conditions] == [reason], conditions
-            return conditions[0]["message"]
+            messages = {condition["reason"]: condition["message"] for condition in conditions}
+            assert reason in messages, conditions
+            return messages[reason]
 
         return eventually(check)
 
+    def await_event(self, name, text):
+        def check():
+            assert text in self.events(name)
+
+        eventually(check)
+
+    def await_gone(self, kind, name):
+        self.kubectl("wait", "--for=delete", f"{kind}/{name}", "--timeout=90s")
+
     def start(self, pod):
-        name = pod["metadata"]["name"]
-        self.apply(pod)
-        self.await_status("pod", name, phase="Running")
-        return self.get("pod", name)
+        return self.start_all(pod)[0]
+
+    def start_all(self, *pods):
+        self.apply(*pods)
+        for pod in pods:
+            self.await_status("pod", pod["metadata"]["name"], phase="Running")
+        return [self.get("pod", pod["metadata"]["name"]) for pod in pods]
 
 
 STOKER = Namespace(STOKER_NAMESPACE)
+
+
+@contextmanager
+def new_namespace(prefix="test", security="restricted"):
+    created = Namespace(f"{prefix}-{secrets.token_hex(4)}")
+    metadata = {"name": created.name, "labels": {"pod-security.kubernetes.io/enforce": security}}
+    created.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    try:
+        created.kubectl("wait", "--for=create", "serviceaccount/default")
+        yield created
+    finally:
+        created.kubectl("delete", "namespace", created.name, "--wait=false", "--ignore-not-found")
 
 
 def mounts_of(pod):
@@ -113,6 +142,46 @@ def replace(component, node=None):
 
     def is_ready():
         pods = STOKER.get("pods", *selector)["items"]
-        assert [each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", [])] == [True]
+        assert len(pods) == 1
+        assert {each["ready"] for each in pods[0]["status"].get("containerStatuses", [])} == {True}
 
     eventually(is_ready)
+
+
+def pod_of(component, node):
+    selector = "-l", f"app.kubernetes.io/component={component}", f"--field-selector=spec.nodeName={node}"
+    (pod,) = STOKER.get("pods", *selector)["items"]
+    return pod["metadata"]["name"]
+
+
+@contextmanager
+def stopped(component):
+    deployment = f"deployment/stoker-{component}"
+    replicas = STOKER.get(deployment)["spec"]["replicas"]
+    STOKER.kubectl("scale", deployment, "--replicas=0")
+    try:
+        STOKER.kubectl("wait", "--for=delete", "pods", "-l", f"app.kubernetes.io/component={component}")
+        yield
+    finally:
+        STOKER.kubectl("scale", deployment, f"--replicas={replicas}")
+        STOKER.kubectl("rollout", "status", deployment)
+
+
+@contextmanager
+def runtimes(*manifests):
+    STOKER.apply(*manifests)
+    try:
+        yield
+    finally:
+        STOKER.kubectl(
+            "delete", "cacheruntimes", *(each["metadata"]["name"] for each in manifests), "--cascade=foreground"
+        )
+
+
+@contextmanager
+def labelled(node, key, value):
+    run("kubectl", "label", "--overwrite", "node", node, f"{key}={value}")
+    try:
+        yield
+    finally:
+        run("kubectl", "label", "node", node, f"{key}-")

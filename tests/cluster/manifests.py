@@ -17,7 +17,15 @@ def digests(files, prefix):
 
 
 def example(name):
-    return list(yaml.safe_load_all((ROOT / "examples" / name).read_text()))
+    text = (ROOT / "examples" / name).read_text()
+    text = text.replace("http://minio.storage:9000", os.environ["STOKER_TEST_S3_CLUSTER_ENDPOINT"])
+    return list(yaml.safe_load_all(text))
+
+
+def runtime(name, node, **spec):
+    """A small one on one node."""
+    placed = {"nodeSelector": {"kubernetes.io/hostname": node}, "tiers": [{"path": "/var/lib/small", "size": "100Mi"}]}
+    return example("cache-runtime.yaml")[0] | {"metadata": {"name": name}, "spec": placed | spec}
 
 
 def secret(name="s3-keys", **overrides):
@@ -34,7 +42,6 @@ def secret(name="s3-keys", **overrides):
 def dataset(name="imagenet", source=(), **spec):
     _, manifest = example("dataset.yaml")
     manifest["metadata"]["name"] = name
-    manifest["spec"]["sources"][0]["endpoint"] = os.environ["STOKER_TEST_S3_CLUSTER_ENDPOINT"]
     manifest["spec"]["sources"][0].update(source)
     manifest["spec"].update(spec)
     return manifest
@@ -61,3 +68,24 @@ def pod(name, datasets="imagenet:/data", **spec):
     annotations = {} if datasets is None else {"stoker.dev/datasets": datasets}
     metadata = {"name": name, "annotations": annotations}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"] | spec}
+
+
+def pod_with(name, volumes, mounts, **spec):
+    """One that is not annotated. `volumes` are sources by name."""
+    manifest = pod(name, None, volumes=[{"name": key, **source} for key, source in volumes.items()], **spec)
+    manifest["spec"]["containers"][0]["volumeMounts"] = mounts
+    return manifest
+
+
+def claimer(name, dataset="imagenet", **spec):
+    """As `arena submit --data DATASET:/data` makes it."""
+    volumes = {dataset: {"persistentVolumeClaim": {"claimName": dataset}}}
+    return pod_with(name, volumes, [{"name": dataset, "mountPath": "/data"}], **spec)
+
+
+def inline(**attributes):
+    return {"csi": {"driver": "csi.stoker.dev", "volumeAttributes": attributes}}
+
+
+def on(node):
+    return {"nodeSelector": {"kubernetes.io/hostname": node}}

@@ -1,9 +1,12 @@
 """What is refused, and in which words."""
 
+import base64
+import json
+
 import pytest
 
 from tests.cluster import manifests
-from tests.cluster.kubectl import CommandFailed, eventually, mounts_of
+from tests.cluster.kubectl import CommandFailed, eventually
 
 
 def test_a_pod_without_the_annotation_is_left_alone(team):
@@ -26,7 +29,7 @@ def test_a_mistyped_annotation_is_refused_with_what_to_write(team):
 @pytest.mark.parametrize(
     ("name", "source", "message"),
     [
-        ("local", {"uri": "file:///data"}, "write it like s3://bucket/prefix"),
+        ("local", {"uri": "/data"}, "write it like s3://bucket/prefix"),
         ("bare", {"uri": "ml-data/imagenet"}, "write it like s3://bucket/prefix"),
         ("port", {"endpoint": "minio:9000"}, "write it like https://host:port"),
         ("dots", {"path": "/a/../b"}, "without '.' or '..'"),
@@ -82,21 +85,78 @@ def test_a_mistaken_policy_is_refused_when_applied(team, make, spec, message):
         team.apply(make("mistaken", **spec), dry_run=True)
 
 
-def test_a_pod_cannot_mount_the_dataset_of_another_namespace(team, namespace):
-    with pytest.raises(CommandFailed, match="a Dataset in the pod's namespace"):
-        namespace.apply(manifests.pod("by-path", f"{team.name}/imagenet:/data"))
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"sources": [{"uri": "dataset://a/b", "path": "/part"}]}, "stands alone"),
+        ({"sources": [{"uri": "dataset://a/b"}], "cache": {"replicas": 2}}, "the owner of a shared Dataset decides"),
+        ({"sources": [{"uri": "dataset://b"}]}, "dataset://NAMESPACE/NAME"),
+        ({"sources": [{"uri": "simplecache::s3://a"}]}, "write it like s3://"),
+        ({"runtimes": ["a", "a"]}, "named twice"),
+    ],
+)
+def test_a_mistaken_source_or_runtime_is_refused_when_applied(team, spec, message):
+    with pytest.raises(CommandFailed, match=message):
+        team.apply(manifests.dataset("mistaken", **spec), dry_run=True)
 
-    attributes = {"dataset": "imagenet", "role": "control", "csi.storage.k8s.io/pod.namespace": team.name}
-    volume = {"name": "theirs", "csi": {"driver": "csi.stoker.dev", "volumeAttributes": attributes}}
-    by_attribute = manifests.pod("by-attribute", datasets=None, volumes=[volume])
-    by_attribute["spec"]["containers"][0]["volumeMounts"] = [{"name": "theirs", "mountPath": "/data"}]
-    namespace.apply(manifests.pod("by-name"), by_attribute)
 
-    def both_wait_for_a_dataset_of_their_own():
-        for name in ("by-name", "by-attribute"):
-            assert f"cannot serve Dataset {namespace.name}/imagenet" in namespace.events(name)
+@pytest.mark.parametrize(
+    ("annotations", "message"),
+    [
+        ({"stoker.dev/dataset": "imagenet:/data"}, "write stoker.dev/datasets"),
+        ({"stoker.dev/datasets": "imagnet:/data"}, "there is no Dataset 'imagnet' .* write one of imagenet, labels"),
+        ({"stoker.dev/datasets": "imagenet:/data", "stoker.dev/containers": "mian"}, "choose from main"),
+    ],
+)
+def test_a_mistyped_name_is_refused_with_what_to_write(team, annotations, message):
+    with pytest.raises(CommandFailed, match=message):
+        team.apply(manifests.pod("typo") | {"metadata": {"name": "typo", "annotations": annotations}})
 
-    eventually(both_wait_for_a_dataset_of_their_own)
-    for pod in namespace.get("pods")["items"]:
-        assert pod["status"]["phase"] == "Pending"
-        assert mounts_of(pod) == []
+
+def test_annotations_choose_the_containers_and_the_sidecars_resources(team):
+    pod = manifests.pod("chosen")
+    pod["spec"]["containers"].append(pod["spec"]["containers"][0] | {"name": "logger"})
+    pod["metadata"]["annotations"] |= {
+        "stoker.dev/containers": "main",
+        "stoker.dev/sidecar-memory-limit": "1 Gi",
+        "stoker.dev/sidecar-cpu-request": "0.5",
+    }
+    spec = team.apply(pod, dry_run=True)["spec"]
+    assert ["/data" in json.dumps(each["volumeMounts"]) for each in spec["containers"]] == [True, False]
+    resources = {"limits": {"memory": "1Gi"}, "requests": {"cpu": "500m", "memory": "96Mi"}}
+    assert spec["initContainers"][0]["resources"] == resources
+
+
+@pytest.mark.parametrize("name", ["before-stoker", "the-last"])
+def test_the_container_of_another_injector_gets_the_data_whichever_runs_first(team, mock, name):
+    service = {"name": "mock", "namespace": mock.namespace.name, "path": "/inject"}
+    webhook = {
+        "name": "mesh.example.com",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "objectSelector": {"matchLabels": {"mesh": name}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+        "clientConfig": {"service": service, "caBundle": base64.b64encode(mock.ca.encode()).decode()},
+    }
+    kind = "MutatingWebhookConfiguration"
+    team.apply(
+        {
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": kind,
+            "metadata": {"name": name},
+            "webhooks": [webhook],
+        }
+    )
+    pod = manifests.pod(name)
+    pod["metadata"]["labels"] = {"mesh": name}
+
+    def both_inject():
+        assert [each["name"] for each in team.apply(pod, dry_run=True)["spec"]["initContainers"]] == ["stoker", "mesh"]
+
+    try:
+        eventually(both_inject)
+        team.start(pod)
+    finally:
+        team.kubectl("delete", kind, name)
+    assert "model.bin" in team.kubectl("logs", name, "-c", "mesh")
+    team.kubectl("delete", "pod", name, "--wait=false")

@@ -5,14 +5,10 @@ from tests.cluster.kubectl import eventually, mounts_of, on_node, replace
 from tests.cluster.manifests import READ_ALL, digests
 
 
-def test_a_pod_made_before_its_dataset_says_so_and_then_starts(namespace):
-    namespace.apply(manifests.pod("early"))
-
-    def says_why_it_waits():
-        assert f"has no Dataset {namespace.name}/imagenet" in namespace.events("early")
-
-    eventually(says_why_it_waits)
-    namespace.apply(manifests.secret(), manifests.dataset())
+def test_a_pod_whose_dataset_is_not_ready_says_why_and_then_starts(namespace):
+    namespace.apply(manifests.dataset(), manifests.pod("early"))
+    namespace.await_event("early", "Dataset imagenet is not ready: there is no Secret 's3-keys'")
+    namespace.apply(manifests.secret())
     namespace.await_status("pod", "early", phase="Running")
     assert namespace.exec("early", "cat", "/data/with space.txt") == "text"
 

@@ -1,7 +1,7 @@
 """The workers of a runtime as one cache."""
 
 from tests.cluster import manifests
-from tests.cluster.kubectl import STOKER, eventually, on_node, replace
+from tests.cluster.kubectl import STOKER, eventually, on_node, pod_of, replace
 from tests.cluster.manifests import BUCKET, READ_ALL, digests
 from tests.cluster.workers import NODES, await_all_members, reported, statuses
 
@@ -51,7 +51,7 @@ def test_a_client_reads_from_an_owner_with_memory_two_disks_and_two_processes(na
         namespace.await_status("cacheruntime", "tiered", workers=3, readyWorkers=3, capacity="216Mi")
         await_all_members("tiered")
         assert [node for node, status in statuses("tiered").items() if not status["client"]] == ["node3"]
-        (worker,) = STOKER.get("daemonset", "stoker-worker-tiered")["spec"]["template"]["spec"]["containers"]
+        worker, _ = STOKER.get("daemonset", "stoker-worker-tiered")["spec"]["template"]["spec"]["containers"]
         assert worker["resources"]["requests"]["memory"] == str((256 + 16) << 20)
 
         start_readers(namespace, ("node2", "node3"))
@@ -63,11 +63,9 @@ def test_a_client_reads_from_an_owner_with_memory_two_disks_and_two_processes(na
             assert on_node("node3", f"find {folders} -type f -size +10k ! -name '*.db'")
 
         # The node plugin must be able to give that memory back.
-        selector = "-l", "app.kubernetes.io/component=node-plugin", "--field-selector=spec.nodeName=node3"
-        (plugin,) = STOKER.get("pods", *selector)["items"]
         lock = "/node/dev/shm/stoker/tiered/stoker-v1/lock"
         probe = f"test -w {lock} && (flock -n {lock} true || echo held)"
-        assert STOKER.exec(plugin["metadata"]["name"], "sh", "-c", probe, container="node-plugin") == "held\n"
+        assert STOKER.exec(pod_of("node-plugin", "node3"), "sh", "-c", probe, container="node-plugin") == "held\n"
     finally:
         namespace.kubectl("delete", "pods", "--all")
         namespace.kubectl("delete", "cacheruntime", "tiered", "--cascade=foreground")

@@ -1,13 +1,9 @@
 """Which version of a changing source a pod sees."""
 
-import json
-
 import pytest
 
-from stoker.api.dataset import DatasetStatus
-from stoker.operator.status import lost_snapshot_events
 from tests.cluster import manifests
-from tests.cluster.kubectl import STOKER_NAMESPACE, eventually
+from tests.cluster.kubectl import eventually
 
 
 @pytest.fixture
@@ -64,15 +60,6 @@ def test_a_job_keeps_its_snapshot_across_a_refresh_and_any_pod_can_name_it(names
         assert "has no snapshot 'absent'" in namespace.events("typo")
 
     eventually(the_typo_is_named)
-
-
-def test_the_operator_may_post_its_warning_of_a_lost_snapshot(team):
-    """A scan here is too short to lose its worker on purpose."""
-    status = DatasetStatus(lost_snapshots=["gone"])
-    (event,) = lost_snapshot_events(team.get("dataset", "labels"), status, "2026-01-01T00:00:00Z")
-    operator = f"--as=system:serviceaccount:{STOKER_NAMESPACE}:stoker-operator"
-    team.kubectl("create", operator, "-f", "-", stdin=json.dumps(event))
-    assert "snapshot gone went away" in team.events("labels")
 
 
 def test_a_deployment_sees_a_new_object_of_a_live_dataset_without_a_restart(namespace, add):
