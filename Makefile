@@ -18,7 +18,7 @@ demo: .venv-demo/installed ## Train with and without Stoker on one machine; need
 	.venv-demo/bin/python -m benchmarks.demo
 
 test: .venv/installed minio ## Install what is missing and run every test that needs no cluster; ARGS go to pytest
-	$(VENV)/pytest --ignore tests/cluster $(ARGS)
+	$(VENV)/pytest --ignore tests/cluster --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/installed ## Check style, formatting, types and the direction of imports
 	$(VENV)/ruff check

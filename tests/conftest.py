@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,10 +12,13 @@ CLONE_NEWNS = 0x20000
 MACHINE_LACKS = "this machine lacks"
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="1", MINIO_UPDATE="off")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be a third of each process's start
 os.environ["PATH"] = f"{Path(__file__).parent.parent / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # A mount that a failed test leaves behind then ends with the run, and can hang no other program.
     if os.geteuid() == 0 and ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0:
         subprocess.run(["mount", "--make-rprivate", "/"], check=True)

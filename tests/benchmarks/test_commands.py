@@ -15,6 +15,7 @@ from benchmarks.programs import CHECKOUT
 TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
 TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi"
 
+pytestmark = pytest.mark.timeout(300)
 needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
 
 
@@ -58,7 +59,7 @@ def started(scratch, arguments):
 
 def run(scratch, *arguments):
     with started(scratch, arguments) as process:
-        output, errors = process.communicate(timeout=100)
+        output, errors = process.communicate(timeout=280)
     return process.returncode, output, errors
 
 
