@@ -7,7 +7,7 @@ import pytest
 from tests.cluster import manifests
 from tests.cluster.kubectl import CHART, STOKER, CommandFailed, eventually, install_chart, new_namespace, on_node, run
 from tests.cluster.manifests import READ_ALL, claimer, digests, on
-from tests.cluster.workers import await_all_members, reported
+from tests.cluster.workers import NODES, await_all_members, reported
 
 
 def test_the_chart_passes_lint_and_refuses_a_mistyped_value():
@@ -60,13 +60,14 @@ def test_a_namespace_can_be_deleted_after_an_uninstall_and_a_new_release_takes_o
             STOKER.kubectl("wait", "--for=delete", "pods", "-l", "stoker.dev/runtime", "--timeout=90s")
             leaving.kubectl("delete", "namespace", leaving.name, "--timeout=90s")
 
-            def only_the_plugin_with_volumes_is_left():
-                nodes = [pod["spec"]["nodeName"] for pod in STOKER.get("pods")["items"]]
-                assert "node2" not in nodes
-                assert nodes.count("node3") == 1
+            def only_plugins_with_volumes_are_left():
+                nodes = sorted(pod["spec"]["nodeName"] for pod in STOKER.get("pods")["items"])
+                # Other tests' pods may still be there too.
+                assert nodes == [node for node in NODES if "fuse.stoker" in on_node(node, "cat /proc/self/mountinfo")]
+                assert "node3" in nodes
                 assert leaving.name not in run("kubectl", "get", "pv")
 
-            eventually(only_the_plugin_with_volumes_is_left)
+            eventually(only_plugins_with_volumes_are_left)
         finally:
             install_chart()
         staying.await_status("pvc", "imagenet", phase="Bound")
