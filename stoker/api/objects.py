@@ -12,6 +12,15 @@ class StoredObject(Struct, frozen=True, array_like=True, gc=False):
     mtime_ns: int
 
 
+class Details(Struct, frozen=True, array_like=True, gc=False):
+    """What a file system keeps beside an object's bytes. A listing does not have them."""
+
+    mode: int = 0
+    """With the type's bits; 0 if the object has none."""
+    mtime_ns: int | None = None
+    """Only if it was set on purpose."""
+
+
 class Entry(Struct, frozen=True, array_like=True, gc=False):
     """A file or directory in a dataset's tree.
 

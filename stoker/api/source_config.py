@@ -15,6 +15,7 @@ class SourceConfig(Struct, frozen=True, kw_only=True, rename="camel", forbid_unk
     endpoint: str | None = None
     credentials: dict[str, str] = {}
     """Values under their usual names, such as AWS_ACCESS_KEY_ID."""
+    writable: bool = False
     trusted: bool = False
     """Whether its author may use what the worker's process can: its environment, identity and local files."""
     node_identity: bool = False

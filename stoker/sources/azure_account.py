@@ -19,6 +19,7 @@ _NAME = ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
 _KEY = ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY")
 _SAS = "AZURE_STORAGE_SAS_TOKEN"
 _CONNECTION = "AZURE_STORAGE_CONNECTION_STRING"
+_STANDARD = ("content-length", "content-md5", "content-type", "if-match")
 _PRINCIPAL = ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
 
 
@@ -31,8 +32,9 @@ class Account:
     token: Renewing[str]
 
     def shared_key(self, method: str, path: str, params: dict[str, str], headers: dict[str, str]) -> str:
-        """The Authorization header, for a request whose only standard header that counts is If-Match."""
-        lines = [method, *[""] * 7, headers.get("if-match", ""), *[""] * 3]
+        """The Authorization header, for a request with no standard header but these four."""
+        length, md5, kind, match = (headers.get(name, "") for name in _STANDARD)
+        lines = [method, "", "", length.lstrip("0"), md5, kind, "", "", match, "", "", ""]
         lines += [f"{name}:{value}" for name, value in sorted(headers.items()) if name.startswith("x-ms-")]
         lines += [f"/{self.name}{path}", *(f"{name}:{value}" for name, value in sorted(params.items()))]
         signature = hmac.digest(self.key, "\n".join(lines).encode(), "sha256")

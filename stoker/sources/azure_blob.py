@@ -13,13 +13,13 @@ from stoker.api.errors import NotFound, StokerError, Unavailable
 from stoker.api.objects import StoredObject
 from stoker.sources.answers import describe, etag, http_time, parse_xml, read_document, read_range, status_failure
 from stoker.sources.azure_account import Account, find_account
+from stoker.sources.azure_writer import FOLDER_MARKS, AzureWriter, is_folder
 from stoker.sources.base import Page
 from stoker.sources.settings import Settings
 from stoker.sources.store import Query, Store, gone
 from stoker.sources.transport import Transport, query_string, range_header
+from stoker.sources.xml_writer import Answer
 
-_FOLDER_MARKS = ("hdi_isfolder", "is_directory")
-"""Metadata with which Hadoop and others mark an empty blob as a folder."""
 _HIDDEN = ("ResourceNotFound", "PublicAccessNotPermitted")
 
 
@@ -40,6 +40,7 @@ class AzureStore(Store):
         self.name = f"az+{self._url}"
         self._account = account
         self._transport = transport
+        self.writer = AzureWriter(str(self._url), account.sas, self._send)
 
     async def list_page(self, query: Query) -> tuple[Page, tuple[str, set[str]] | None]:
         marker, shown = query.cursor or ("", set())
@@ -53,7 +54,7 @@ class AzureStore(Store):
             last = max(last, key)
             if item.tag == "BlobPrefix":
                 folders.add(key)
-            elif any(m.tag.lower() in _FOLDER_MARKS and m.text == "true" for m in item.iterfind("Metadata/*")):
+            elif any(m.tag.lower() in FOLDER_MARKS and m.text == "true" for m in item.iterfind("Metadata/*")):
                 folders.add(key.removesuffix("/") + "/")
             else:
                 size, version, modified = (
@@ -67,11 +68,11 @@ class AzureStore(Store):
 
     async def stat(self, key: str) -> StoredObject | None:
         head = await self._head(key)
-        return None if head is None or _is_folder(head) else describe(key, head)
+        return None if head is None or is_folder(head.headers) else describe(key, head)
 
     async def is_dir(self, prefix: str) -> bool:
         return await super().is_dir(prefix) or (
-            (head := await self._head(prefix[:-1])) is not None and _is_folder(head)
+            (head := await self._head(prefix[:-1])) is not None and is_folder(head.headers)
         )
 
     async def _head(self, key: str) -> ClientResponse | None:
@@ -96,9 +97,20 @@ class AzureStore(Store):
     async def close(self) -> None:
         await self._transport.close()
 
+    async def _send(
+        self, method: str, key: str, params: dict[str, str], headers: dict[str, str], body: bytes | None = None
+    ) -> Answer | None:
+        if body is not None:
+            headers = headers | {"content-length": str(len(body)), "content-type": "application/octet-stream"}
+        try:
+            async with self._call(method, key, params, headers, body) as response:
+                return Answer(response.headers, await read_document(response))
+        except _NoSuchBlob:
+            return None
+
     @asynccontextmanager
     async def _call(
-        self, method: str, key: str, params: dict[str, str], headers: dict[str, str]
+        self, method: str, key: str, params: dict[str, str], headers: dict[str, str], body: bytes | None = None
     ) -> AsyncIterator[ClientResponse]:
         account = self._account
         path = f"{self._url.raw_path}/{quote(key)}" if key else self._url.raw_path
@@ -107,8 +119,10 @@ class AzureStore(Store):
         if authorization := account.shared_key(method, path, params, headers) if account.key else token:
             headers["authorization"] = authorization
         query = "&".join(filter(None, (query_string(params), account.sas)))
-        async with self._transport.request(method, f"{self._url.origin()}{path}?{query}", headers) as response:
-            if response.status in (200, 206):
+        async with self._transport.request(
+            method, f"{self._url.origin()}{path}?{query}", headers, body=body
+        ) as response:
+            if response.status in (200, 201, 202, 206):
                 yield response
                 return
         status, code = response.status, response.headers.get("x-ms-error-code", "")
@@ -117,7 +131,7 @@ class AzureStore(Store):
             raise NotFound(f"container {self._url.name} does not exist")
         if anonymous and code in _HIDDEN:  # Azure does not tell strangers that a container exists
             status = 401
-        if key and status in (404, 412, 416):
+        if key and (status in (404, 412, 416) or code == "InvalidBlockList"):
             raise _NoSuchBlob
         if status == 401 and await account.token.renew(token):
             raise Unavailable("the store refused the access token")
@@ -129,7 +143,3 @@ def _name(item: ElementTree.Element) -> str:
     if name is None or not name.text:
         raise StokerError("the store's listing has an entry without a name")
     return unquote(name.text) if name.get("Encoded") == "true" else name.text
-
-
-def _is_folder(head: ClientResponse) -> bool:
-    return any(head.headers.get(f"x-ms-meta-{mark}") == "true" for mark in _FOLDER_MARKS)

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from stoker.api.objects import LeftOut, StoredObject
+from stoker.sources.writer import Writer
 
 
 @dataclass(slots=True)
@@ -53,6 +54,10 @@ class Source(ABC):
     @abstractmethod
     async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
         """Exactly these bytes of exactly this version, or `VersionGone`. The range lies inside the object."""
+
+    @abstractmethod
+    def writer(self, key: str) -> Writer | None:
+        """What changes this key, if it can be changed."""
 
     @abstractmethod
     async def close(self) -> None: ...

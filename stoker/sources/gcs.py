@@ -14,12 +14,13 @@ from aiohttp import ClientResponse
 
 from stoker.api.errors import NotFound, Unavailable
 from stoker.api.objects import StoredObject
-from stoker.sources.answers import read_json, read_range, status_failure
+from stoker.sources.answers import read_document, read_json, read_range, status_failure
 from stoker.sources.base import Page
 from stoker.sources.gcs_credentials import authorization
 from stoker.sources.settings import Settings
 from stoker.sources.store import SECOND, Query, Store, gone, no_bucket
 from stoker.sources.transport import Transport, query_string, range_header
+from stoker.sources.xml_writer import Answer, GcsWriter
 
 _FIELDS = "name,size,generation,timeCreated"
 
@@ -57,6 +58,7 @@ class GcsStore(Store):
         self._objects = f"/storage/v1/b/{bucket}/o"
         self._authorization = authorization(settings)
         self._transport = Transport(settings)
+        self.writer = GcsWriter(bucket, self._send)
 
     async def list_page(self, query: Query) -> tuple[Page, str | None]:
         params = {
@@ -67,7 +69,7 @@ class GcsStore(Store):
             **({"pageToken": query.cursor} if query.cursor else {}),
         }
         try:
-            async with self._get(self._objects, params, {}) as response:
+            async with self._call("GET", self._objects, params, {}) as response:
                 listing = await read_json(response, _Listing)
         except NotFound:
             raise no_bucket(self._bucket) from None
@@ -77,7 +79,7 @@ class GcsStore(Store):
         if len(key.encode()) > 1024 or "\r" in key or "\n" in key:  # no object can have such a name
             return None
         try:
-            async with self._get(f"{self._objects}/{quote(key, safe='')}", {"fields": _FIELDS}, {}) as response:
+            async with self._call("GET", f"{self._objects}/{quote(key, safe='')}", {"fields": _FIELDS}, {}) as response:
                 return (await read_json(response, _Item)).stored()
         except NotFound:
             return None
@@ -87,7 +89,7 @@ class GcsStore(Store):
         # Unless gzip is accepted, GCS inflates an object stored with that encoding and ignores the range.
         headers = {"accept-encoding": "gzip", **range_header(stored, offset, length)}
         try:
-            async with self._get(path, {"alt": "media", "generation": stored.version}, headers) as response:
+            async with self._call("GET", path, {"alt": "media", "generation": stored.version}, headers) as response:
                 if response.headers.get("x-goog-generation", stored.version) != stored.version:
                     raise gone(stored)
                 return await read_range(response, stored, offset, length)
@@ -97,13 +99,26 @@ class GcsStore(Store):
     async def close(self) -> None:
         await self._transport.close()
 
+    async def _send(
+        self, method: str, key: str, params: dict[str, str], headers: dict[str, str], body: bytes | None = None
+    ) -> Answer | None:
+        """Through the XML API, as only that takes parts in parallel."""
+        try:
+            async with self._call(method, f"/{self._bucket}/{quote(key)}", params, headers, body) as response:
+                return Answer(response.headers, await read_document(response))
+        except NotFound:
+            return None
+
     @asynccontextmanager
-    async def _get(self, path: str, params: dict[str, str], headers: dict[str, str]) -> AsyncIterator[ClientResponse]:
+    async def _call(
+        self, method: str, path: str, params: dict[str, str], headers: dict[str, str], body: bytes | None = None
+    ) -> AsyncIterator[ClientResponse]:
         token = await self._authorization.get()
         if token:
             headers = {**headers, "authorization": token}
-        async with self._transport.request("GET", f"{self._origin}{path}?{query_string(params)}", headers) as response:
-            if response.status in (200, 206):
+        url = f"{self._origin}{path}?{query_string(params)}"
+        async with self._transport.request(method, url, headers, body=body) as response:
+            if response.status in (200, 204, 206):
                 yield response
                 return
         if response.status == 401 and await self._authorization.renew(token):

@@ -11,8 +11,10 @@ from urllib.parse import unquote
 from stoker.api.errors import AccessDenied, BadInput
 from stoker.api.objects import LeftOut, StoredObject
 from stoker.sources.blocking import BlockingStore, Item
+from stoker.sources.folder_writer import FolderWriter, version_of
 from stoker.sources.settings import Settings
 from stoker.sources.store import Store, gone
+from stoker.sources.writing import UNFINISHED
 
 _ESCAPES = "it leads out of the allowed folder"
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
@@ -40,6 +42,7 @@ class LocalStore(BlockingStore):
     def __init__(self, within: str | None) -> None:
         super().__init__()
         self._within = within and os.path.realpath(within)
+        self.writer = None if within else FolderWriter()
 
     def _escapes(self, path: str) -> bool:
         return bool(self._within and not Path(os.path.realpath(path)).is_relative_to(self._within))
@@ -60,6 +63,8 @@ class LocalStore(BlockingStore):
         with self._opened("/" + prefix, os.O_DIRECTORY) as folder, os.scandir(folder) as entries:
             for entry in entries:
                 key = prefix + entry.name
+                if entry.name.startswith(UNFINISHED):
+                    continue
                 if not key.isascii() and _printable(key) != key:
                     yield LeftOut(_printable(key), "its name is not valid UTF-8")
                     continue
@@ -91,16 +96,16 @@ class LocalStore(BlockingStore):
     def _read(self, stored: StoredObject, offset: int, length: int) -> bytes:
         # Without O_NONBLOCK, a pipe that took the file's place would block this thread for good.
         with self._opened("/" + stored.key, os.O_NONBLOCK) as descriptor:
-            if _version(os.fstat(descriptor)) == stored.version:
+            if version_of(os.fstat(descriptor)) == stored.version:
                 data = os.pread(descriptor, length, offset)
-                if _version(os.fstat(descriptor)) == stored.version:
+                if version_of(os.fstat(descriptor)) == stored.version:
                     return data
         raise gone(stored)
 
 
 def _classify(key: str, status: os.stat_result, above: set[tuple[int, int]]) -> Item:
     if stat.S_ISREG(status.st_mode):
-        return StoredObject(key, status.st_size, _version(status), status.st_mtime_ns)
+        return StoredObject(key, status.st_size, version_of(status), status.st_mtime_ns)
     if not stat.S_ISDIR(status.st_mode):
         return LeftOut(key, "it is a socket, pipe or device")
     if (status.st_dev, status.st_ino) in above:
@@ -108,11 +113,6 @@ def _classify(key: str, status: os.stat_result, above: set[tuple[int, int]]) -> 
     if not os.access("/" + key, os.R_OK | os.X_OK, effective_ids=True):
         return LeftOut(key, "it is a folder that cannot be read")
     return key + "/"
-
-
-def _version(status: os.stat_result) -> str:
-    # Copying tools restore mtime, but none can restore ctime. The device number differs between NFS clients.
-    return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
 
 
 def _folders_down_to(folder: Path) -> set[tuple[int, int]]:

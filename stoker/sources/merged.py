@@ -7,6 +7,7 @@ import asyncio
 import base64
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from stoker.api.objects import LeftOut, StoredObject
 from stoker.api.source_config import SourceConfig, source_prefixes
 from stoker.sources.base import Page, Source
 from stoker.sources.registry import open_source
+from stoker.sources.writer import Writer
 
 
 class _Part(NamedTuple):
@@ -79,6 +81,11 @@ class MergedSource(Source):
             raise VersionGone(f"{stored.key!r} was listed in a source that the dataset no longer has")
         key, version = stored.key.removeprefix(part.prefix), stored.version.removeprefix(part.tag)
         return await part.source.read(StoredObject(key, stored.size, version, stored.mtime_ns), offset, length)
+
+    def writer(self, key: str) -> Writer | None:
+        part = self._part_of(key)
+        writer = part.source.writer(key.removeprefix(part.prefix)) if part else None
+        return replace(writer, prefix=part.prefix, tag=part.tag) if part and writer else None
 
     async def close(self) -> None:
         await asyncio.gather(*(part.source.close() for part in self._parts))

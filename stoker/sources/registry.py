@@ -32,4 +32,8 @@ def open_source(config: SourceConfig) -> Source:
             f"use one of {', '.join(UNTRUSTED_SCHEMES)}"
         )
     store, root = import_module(f"stoker.sources.{_MODULES.get(settings.scheme, 'any_fsspec')}").connect(settings)
-    return RootedSource(store, root, settings.secrets)
+    if config.writable and not store.writer:
+        raise BadInput(
+            f"this {settings.scheme}:// source cannot be writable: that takes S3, OSS, GCS, Azure or a folder"
+        )
+    return RootedSource(store, root, settings.secrets, config.writable)

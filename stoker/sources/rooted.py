@@ -11,6 +11,7 @@ from stoker.api.objects import LeftOut, StoredObject
 from stoker.sources.base import Page, Source
 from stoker.sources.retries import retry
 from stoker.sources.store import Query, Store
+from stoker.sources.writer import Writer
 
 T = TypeVar("T")
 
@@ -20,11 +21,12 @@ CHECK_TIMEOUT = 5.0
 
 
 class RootedSource(Source):
-    def __init__(self, store: Store, root: str, secrets: Iterable[str] = ()) -> None:
+    def __init__(self, store: Store, root: str, secrets: Iterable[str] = (), writable: bool = False) -> None:
         self.identity = f"{store.name}/{root}"
         self.ordered = store.ordered
         self._store = store
         self._root = root
+        self._writable = writable
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._base = f"{root}/" if root else ""
         self._only: str | None = None  # the tree's one key, when the root is an object
@@ -35,6 +37,8 @@ class RootedSource(Source):
                 is_object = await self._ask(partial(self._store.is_object, self._root), CHECK_PATIENCE)
         except TimeoutError:
             raise Unavailable(f"{self.identity}: no answer within {CHECK_TIMEOUT:g} s") from None
+        if is_object and self._writable:
+            raise BadInput(f"{self.identity} is one object, and a writable source must be a folder")
         if is_object:
             self._only = self._root.rpartition("/")[2]
             self._base = self._root.removesuffix(self._only)
@@ -103,6 +107,9 @@ class RootedSource(Source):
             return b""
         whole = StoredObject(self._base + stored.key, stored.size, stored.version, stored.mtime_ns)
         return await self._ask(partial(self._store.read, whole, offset, length))
+
+    def writer(self, key: str) -> Writer | None:
+        return Writer(self._store.writer, self._ask, self._base) if self._writable and self._store.writer else None
 
     async def close(self) -> None:
         await self._store.close()

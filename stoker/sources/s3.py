@@ -18,6 +18,7 @@ from stoker.sources.settings import Settings
 from stoker.sources.sigv4 import Keys, sign
 from stoker.sources.store import Query, Store, gone, no_bucket
 from stoker.sources.transport import Transport, query_string, range_header
+from stoker.sources.xml_writer import Answer, XmlWriter
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class S3Store(Store):
         self._service = "s3express" if profile.zone else "s3"
         self._transport = transport
         self._move_to(profile.region)
+        self.writer = XmlWriter(profile.bucket, self._send)
 
     def _move_to(self, region: str) -> None:
         url = self._profile.url(region)
@@ -115,6 +117,17 @@ class S3Store(Store):
     async def close(self) -> None:
         await self._transport.close()
 
+    async def _send(
+        self, method: str, key: str, params: dict[str, str], headers: dict[str, str], body: bytes | None = None
+    ) -> Answer | None:
+        async def receive(response: ClientResponse) -> Answer:
+            return Answer(response.headers, await read_document(response))
+
+        try:
+            return await self._call(method, key, params, headers, receive, body)
+        except _NoSuchKey:
+            return None
+
     async def _call(
         self,
         method: str,
@@ -122,15 +135,18 @@ class S3Store(Store):
         params: dict[str, str],
         headers: dict[str, str],
         receive: Callable[[ClientResponse], Awaitable[T]],
+        body: bytes | None = None,
     ) -> T:
         keys, region = await self._profile.supply.get(), self._region
         path = f"{self._path}/{quote(key)}" if key else self._path or "/"
         query = query_string(params)
         if keys:
-            headers = headers | sign(keys, region, self._service, method, self._host, path, query)
+            headers = headers | sign(
+                keys, region, self._service, method, self._host, path, query, None if body is None else headers
+            )
         url = f"{self._origin}{path}?{query}" if query else self._origin + path
-        async with self._transport.request(method, url, headers) as response:
-            if response.status in (200, 206):
+        async with self._transport.request(method, url, headers, body=body) as response:
+            if response.status in (200, 204, 206):
                 return await receive(response)
             code, home = s3_xml.parse_error(await read_document(response))
         status = response.status
@@ -160,6 +176,6 @@ class S3Store(Store):
             return AccessDenied("this machine's clock is too far from the store's (RequestTimeTooSkewed)")
         if status in (301, 307):
             return StokerError("the bucket is in another region, which this endpoint does not serve")
-        if code in ("RequestTimeout", "SlowDown"):
+        if code in ("RequestTimeout", "SlowDown", "BadDigest", "IncompleteBody", "OperationAborted"):
             return Unavailable(f"the store is failing or busy ({code})")
         return status_failure(status, code, anonymous=keys is None)

@@ -1,4 +1,4 @@
-"""AWS Signature Version 4 for requests without a body.
+"""AWS Signature Version 4. A body is not signed, but its Content-MD5 is.
 
 botocore's signer derives the signing key anew for each request and takes about as much CPU as the request itself.
 """
@@ -19,16 +19,29 @@ class Keys:
     token: str | None = None
 
 
-def sign(keys: Keys, region: str, service: str, method: str, host: str, path: str, query: str) -> dict[str, str]:
-    """The headers that authorise a request. `path` and `query` are encoded already, and `query` is sorted."""
+def sign(
+    keys: Keys,
+    region: str,
+    service: str,
+    method: str,
+    host: str,
+    path: str,
+    query: str,
+    of_body: dict[str, str] | None = None,
+) -> dict[str, str]:
+    """The headers that authorise a request. `path` and `query` are encoded already, and `query` is sorted.
+    A request with a body gives its headers, in lower case."""
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     scope = f"{stamp[:8]}/{region}/{service}/aws4_request"
-    headers = {"host": host, "x-amz-content-sha256": EMPTY_BODY, "x-amz-date": stamp}
+    payload = EMPTY_BODY if of_body is None else "UNSIGNED-PAYLOAD"
+    headers = {"host": host, "x-amz-content-sha256": payload, "x-amz-date": stamp}
     if keys.token:
         headers["x-amz-security-token"] = keys.token
+    if of_body:
+        headers = dict(sorted((headers | of_body).items()))
     names = ";".join(headers)
     lines = "".join([f"{name}:{value}\n" for name, value in headers.items()])
-    digest = sha256(f"{method}\n{path}\n{query}\n{lines}\n{names}\n{EMPTY_BODY}".encode()).hexdigest()
+    digest = sha256(f"{method}\n{path}\n{query}\n{lines}\n{names}\n{payload}".encode()).hexdigest()
     signer = _signer(keys.secret_key, scope).copy()
     signer.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}".encode())
     headers["authorization"] = (

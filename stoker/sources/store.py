@@ -8,6 +8,7 @@ from typing import Any
 from stoker.api.errors import AccessDenied, NotFound, VersionGone
 from stoker.api.objects import StoredObject
 from stoker.sources.base import Page
+from stoker.sources.writing import StoreWriter
 
 PAGE_SIZE = 1000
 SECOND = 1_000_000_000
@@ -33,6 +34,8 @@ class Store(ABC):
 
     has_folders = False
     """Whether keys are paths. Listing a missing folder then raises NotFound, as listing a missing bucket does."""
+
+    writer: StoreWriter | None = None
 
     @abstractmethod
     async def list_page(self, query: Query) -> tuple[Page, Any]:

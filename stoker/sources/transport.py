@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from stoker.api.errors import AccessDenied, BadInput, StokerError, Unavailable
@@ -19,8 +20,26 @@ from stoker.sources.settings import Settings
 
 CONNECT_TIMEOUT = 5.0
 SILENCE_TIMEOUT = 15.0
+_WRITE_TIMEOUT = aiohttp.ClientTimeout(total=300, sock_connect=CONNECT_TIMEOUT, sock_read=60)
+"""A store may be silent while it copies or joins parts. One that stops reading is noticed only by the total."""
+_SLICE = 1 << 20
 
 _METADATA_SERVICES = {"100.100.100.200", "168.63.129.16", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"}
+
+
+class _Body(aiohttp.Payload):
+    """Sent in slices, or the connection's buffer would hold a second copy."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data, content_type="application/octet-stream")
+        self._size = len(data)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for start in range(0, len(self._value), _SLICE):
+            await writer.write(memoryview(self._value)[start : start + _SLICE])
 
 
 class Transport:
@@ -77,13 +96,14 @@ class Transport:
 
     @asynccontextmanager
     async def request(
-        self, method: str, url: str, headers: Mapping[str, str], *, follow: bool = False
+        self, method: str, url: str, headers: Mapping[str, str], *, follow: bool = False, body: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """`url` is sent as it is. Failures while the body is read are translated too."""
         target = URL(url, encoded=True)
+        sending: dict[str, Any] = {} if body is None else {"data": _Body(body), "timeout": _WRITE_TIMEOUT}
         try:
             response = await self.session.request(
-                method, target, headers=headers, allow_redirects=follow, proxy=self.proxy(target)
+                method, target, headers=headers, allow_redirects=follow, proxy=self.proxy(target), **sending
             )
             async with response:
                 yield response

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from types import SimpleNamespace
 from urllib.parse import quote, unquote
+from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from aiohttp import web
@@ -25,6 +26,7 @@ class FakeAzure(FakeStore):
         super().__init__(**options)
         self.public = public
         self.marked_folders = set()
+        self.committed = {}
 
     def config(self, root="", **changes):
         credentials = {"AZURE_STORAGE_ACCOUNT_NAME": ACCOUNT, "AZURE_STORAGE_ACCOUNT_KEY": KEY}
@@ -53,14 +55,52 @@ class FakeAzure(FakeStore):
             return self.error(404, "ContainerNotFound")
         if request.op == "LIST":
             return self._list(request.query)
+        if request.op in ("PUT", "DELETE"):
+            return self._write(request)
         if (blob := self.objects.get(request.key)) is None:
             return self.error(404, "BlobNotFound")
+        if request.query.get("comp") == "blocklist":
+            names = "".join(f"<Block><Name>{name}</Name></Block>" for name in self.committed.get(request.key, ()))
+            return web.Response(text=f"<BlockList><CommittedBlocks>{names}</CommittedBlocks></BlockList>")
         headers = {"ETag": f'"0x{blob.generation:X}"', "Last-Modified": blob.http_date}
         if request.headers.get("if-match", headers["ETag"]) != headers["ETag"]:
             return self.error(412, "ConditionNotMet")
         if request.key in self.marked_folders:
             headers["x-ms-meta-hdi_isfolder"] = "true"
-        return self.send(blob, request.headers.get("x-ms-range"), headers)
+        return self.send(blob, request.headers.get("x-ms-range"), headers | blob.metadata)
+
+    def _write(self, request):
+        key, headers, data, step = request.key, request.headers, request.body, request.query.get("comp")
+        metadata = {name: value for name, value in headers.items() if name.startswith("x-ms-meta-")}
+        if step == "block":
+            self.uploads.setdefault(key, {})[request.query["blockid"]] = data
+            return web.Response(status=201)
+        if step == "blocklist":
+            if "if-match" in headers and headers["if-match"] != f'"0x{self.objects[key].generation:X}"':
+                return self.error(412, "ConditionNotMet")
+            blocks = self.committed.get(key, {}) | self.uploads.get(key, {})
+            listed = [each.text for each in ElementTree.fromstring(data)]
+            if not blocks.keys() >= set(listed):
+                return self.error(400, "InvalidBlockList")
+            self.committed[key] = {each: blocks[each] for each in listed}
+            data = b"".join(self.committed[key].values())
+        elif step == "metadata" or "x-ms-copy-source" in headers or request.op == "DELETE":
+            url = headers.get("x-ms-copy-source")
+            if (source := self.objects.get(unquote(url.split("/", 5)[5]) if url else key)) is None:
+                return self.error(404, "BlobNotFound")
+            if request.op == "DELETE":
+                self.delete(key)
+                self.marked_folders.discard(key)
+                return web.Response(status=202)
+            if headers["x-ms-source-if-match" if url else "if-match"] != f'"0x{source.generation:X}"':
+                return self.error(412, "ConditionNotMet")
+            data = source.data
+        elif headers.get("x-ms-blob-type") != "BlockBlob":
+            return self.error(400, "MissingRequiredHeader")
+        self.uploads.pop(key, None)
+        if "x-ms-meta-hdi_isfolder" in metadata:
+            self.marked_folders.add(key)
+        return web.Response(status=201, headers={"ETag": f'"0x{self.write(key, data, metadata).generation:X}"'})
 
     def _authorised(self, http, request):
         given = request.headers.get("authorization")

@@ -21,6 +21,7 @@ class Blob:
     data: bytes
     encoding: str | None = None
     mtime: float = field(default_factory=time.time)
+    metadata: dict = field(default_factory=dict)
     generation: int = field(default_factory=_generations.__next__)
 
     def __post_init__(self):
@@ -40,6 +41,7 @@ class Request:
     headers: dict
     """With lower-case names."""
     query: dict
+    body: bytes = b""
 
 
 @dataclass
@@ -57,6 +59,10 @@ class FakeStore:
     def __init__(self, *, latency=0.0, page_size=1000, tls=None):
         self.objects = {}
         self.requests = []
+        self.history = []
+        """Each key and its bytes, as a client wrote them."""
+        self.uploads = {}
+        self.bytes_received = 0
         self.latency = latency
         self.page_size = page_size
         self.in_flight = self.most_in_flight = self.bytes_sent = 0
@@ -70,6 +76,12 @@ class FakeStore:
             self.objects[key] = Blob(data, encoding)
             self._sorted = None
 
+    def write(self, key, data, metadata):
+        self.put(key, data)
+        self.objects[key].metadata = metadata
+        self.history.append((key, data))
+        return self.objects[key]
+
     def delete(self, key):
         with self._lock:
             del self.objects[key]
@@ -82,7 +94,8 @@ class FakeStore:
         """Spoil `times` matching requests, once `after` of them have passed.
 
         `what` is an HTTP status, "ignore-range", "ignore-condition", "wrong-range", "cut" (half the body, then a
-        hang-up), "garbage" (200 with a web page) or "silence" (no answer until `heal`).
+        hang-up), "garbage" (200 with a web page), "silence" (no answer until `heal`) or "lost" (done, and
+        then status 500).
         """
         self._faults.append(Fault(what, op, key, times, after))
 
@@ -146,7 +159,13 @@ class FakeStore:
             headers.pop(name, None)
         if what == "wrong-range":
             headers["range"] = headers["x-ms-range"] = "bytes=0-0"
-        response = self.answer(http, Request(request.op, request.key, headers, request.query))
+        body = await http.content.read()
+        self.bytes_received += len(body)
+        if "content-md5" in headers and headers["content-md5"] != b64encode(hashlib.md5(body).digest()).decode():
+            return self.error(400, "BadDigest")
+        response = self.answer(http, Request(request.op, request.key, headers, request.query, body))
+        if what == "lost":
+            return self.error(500, "InternalError")
         if request.op == "GET" and response.status < 300:
             self.bytes_sent += len(response.body or b"")
         if what != "cut" or not response.body:

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from stoker.api.source_config import SourceConfig
 from tests.stores.fake import FakeStore, from_token, iso_time, to_token
+from tests.stores.xml_writes import answer_write, write_op
 
 TOKEN = "ya29.test-access-token"
 _PATH = re.compile(r"(/download)?/storage/v1/b/([^/]+)/o(?:/([^/]+))?")
@@ -28,6 +29,8 @@ class FakeGCS(FakeStore):
     def classify(self, http):
         if http.path == "/token":
             return "TOKEN", ""
+        if http.path.startswith(f"/{self.bucket}/"):
+            return write_op(http, "x-goog-") or "XML_HEAD", unquote(http.rel_url.raw_path).split("/", 2)[2]
         download, _, key = _PATH.fullmatch(http.rel_url.raw_path).groups()
         return ("GET" if download else "HEAD", unquote(key)) if key else ("LIST", http.query.get("prefix", ""))
 
@@ -36,6 +39,13 @@ class FakeGCS(FakeStore):
             return web.json_response({"access_token": self.token, "expires_in": 3600})
         if request.headers.get("authorization") != f"Bearer {self.token}" and not self.public:
             return self.error(401, "Invalid Credentials")
+        if write_op(http, "x-goog-"):
+            return answer_write(self, request, "x-goog-")
+        if request.op == "XML_HEAD":
+            if (blob := self.objects.get(request.key)) is None:
+                return self.error(404, "No such object")
+            headers = {"ETag": blob.etag, "Last-Modified": blob.http_date, "x-goog-generation": str(blob.generation)}
+            return self.send(blob, None, headers | blob.metadata)
         if _PATH.fullmatch(http.rel_url.raw_path)[2] != self.bucket:
             return self.error(404, "The specified bucket does not exist.")
         if request.op == "LIST":

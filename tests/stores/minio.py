@@ -12,6 +12,7 @@ import socket
 import subprocess
 import time
 from urllib.parse import quote
+from xml.etree import ElementTree
 
 import pytest
 from botocore.auth import S3SigV4Auth
@@ -67,6 +68,12 @@ class MinIO(S3Access):
 
     def delete(self, key):
         self.request("DELETE", f"/{self.bucket}/{quote(key)}")
+
+    def contents(self, prefix=""):
+        """Every object below a prefix, as another client sees it."""
+        listing = self.request("GET", f"/{self.bucket}?list-type=2&prefix={quote(prefix, safe='')}")
+        keys = [each.text for each in ElementTree.fromstring(listing).iterfind("{*}Contents/{*}Key")]
+        return {key.removeprefix(prefix): self.request("GET", f"/{self.bucket}/{quote(key)}") for key in keys}
 
     def request(self, method, target, body=b"", headers=None):
         request = AWSRequest(method, self.endpoint + target, headers, body)

@@ -18,6 +18,7 @@ from botocore.credentials import Credentials
 
 from stoker.api.source_config import SourceConfig
 from tests.stores.fake import FakeStore, from_token, iso_time, to_token
+from tests.stores.xml_writes import answer_write, write_op
 
 ACCESS_KEY = "test-access-key"
 SECRET_KEY = "test-secret/key+0123"
@@ -59,7 +60,7 @@ class FakeS3(FakeStore, S3Access):
 
     def classify(self, http):
         if key := self.locate(http)[1]:
-            return http.method, key
+            return write_op(http, "x-amz-") or http.method, key
         return "VERSIONS" if "versions" in http.query else "LIST", http.query.get("prefix", "")
 
     def error(self, status, code, **headers):
@@ -72,13 +73,16 @@ class FakeS3(FakeStore, S3Access):
             return refusal
         if request.op == "LIST" and request.query.get("list-type") == "2":
             return self._list(request.query)
+        if write_op(http, "x-amz-"):
+            return answer_write(self, request, "x-amz-")
         if request.op not in ("GET", "HEAD"):
             return self.error(501, "NotImplemented")
         if (blob := self.objects.get(request.key)) is None:
             return self.error(404, "NoSuchKey")
         if request.headers.get("if-match", blob.etag) != blob.etag:
             return self.error(412, "PreconditionFailed")
-        return self.send(blob, request.headers.get("range"), {"ETag": blob.etag, "Last-Modified": blob.http_date})
+        headers = {"ETag": blob.etag, "Last-Modified": blob.http_date, **blob.metadata}
+        return self.send(blob, request.headers.get("range"), headers)
 
     def _refusal(self, http):
         if "Authorization" not in http.headers:
@@ -93,6 +97,8 @@ class FakeS3(FakeStore, S3Access):
             return self.error(400, "ExpiredToken")
         if access_key not in self.accounts:
             return self.error(403, "InvalidAccessKeyId")
+        if any(name.lower().startswith("x-amz-") and name.lower() not in names for name in http.headers):
+            return self.error(403, "AccessDenied")
         # As S3 does, sign what the path means and not how it was spelt.
         url = f"http://{http.host}{quote(unquote(http.rel_url.raw_path))}"
         headers = {name: http.headers[name] for name in names.split(";")}
