@@ -26,6 +26,11 @@ from stoker.cache_worker.tiers.cache import Cache
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.tier import Tier
 from stoker.cache_worker.upkeep import Upkeep
+from stoker.cache_worker.writing.desks import Desks
+from stoker.cache_worker.writing.keeping import Keeping
+from stoker.cache_worker.writing.sending import Buffers
+from stoker.cache_worker.writing.setting import Setting
+from stoker.cache_worker.writing.staging import Staging
 from stoker.protocol.config import LIVE_REFRESH, DatasetConfig
 from stoker.protocol.process import spawn
 from stoker.protocol.status import DatasetStatus, Problem
@@ -42,6 +47,7 @@ class Mount(Protocol):
     job: str
     asked_for: str
     reader: str
+    writes_as: str
 
     @property
     def preloading(self) -> bool: ...
@@ -55,7 +61,9 @@ class Mount(Protocol):
 
 
 class Dataset:
-    def __init__(self, config: DatasetConfig, tiers: Sequence[Tier], roster: Roster, lanes: Lanes) -> None:
+    def __init__(
+        self, config: DatasetConfig, tiers: Sequence[Tier], roster: Roster, lanes: Lanes, buffers: Buffers
+    ) -> None:
         self.config = config
         self.mounts: set[Mount] = set()
         self.cache = Cache(config.uid, tiers)
@@ -68,6 +76,8 @@ class Dataset:
         self.filler = Filler(config.uid, self.cache, Share(roster), self._link, lanes)
         self.streams = Streams(self.filler)
         self.live = LiveNames(self._link)
+        staging, keeping = Staging(config.uid, self.cache), Keeping(self.filler)
+        self.desks = Desks(Setting(self._link, self.filler, self.live, staging, keeping, buffers))
         self._first_read = FirstReadPreload(self.filler, lambda: self.leadership.room)
         self.series = Series(Home(config.uid, self.cache, self._link, roster, self._woken.set), config, self._dropped)
         self.leadership = Leadership(self.series)
@@ -83,6 +93,7 @@ class Dataset:
         share, space = self.filler.share, self.cache.space
         self._link.configure(config.sources)
         share.configure(config)
+        self.desks.configure(config)
         space.policy.priority, space.policy.lru = config.cache.priority, config.cache.eviction == "LRU"
         space.quota = math.ceil(config.cache.quota * share.fraction)
         self.live.valid_seconds = (config.refresh or LIVE_REFRESH) / 2
@@ -104,7 +115,9 @@ class Dataset:
 
     async def names(self, wanted: str, job: str) -> Snapshot | LiveNames:
         """What a mount is to show: the snapshot with this id, or else what the Dataset gives new mounts."""
-        if wanted == LIVE or (not wanted and self.config.consistency == "Live"):
+        if wanted == LIVE or (not wanted and (self.config.consistency == "Live" or self.config.writable)):
+            if self.config.writable:
+                self.live.doubt_everything()  # so that a mount is never older than itself
             if not self.series.current:
                 await self.leadership.choose()  # fails if the source does
             return self.live
@@ -157,6 +170,7 @@ class Dataset:
                 shelf.move_all(Standing.KEPT, Standing.IDLE)
         self.cache.space.enforce_quota()
         self.live.tidy()
+        self.desks.tidy({mount.writes_as for mount in self.mounts})
 
     def status(self, snapshot: Snapshot | None) -> DatasetStatus:
         config, filler = self.config, self.filler
@@ -166,6 +180,7 @@ class Dataset:
             filler.fetched_bytes,
             filler.peer_bytes,
         )
+        self.desks.report(status)
         status.jobs = [job.status() for job in self._jobs.values()]
         status.preloading = self._first_read.active or any(mount.preloading for mount in self.mounts)
         status.preloading |= not all(job.done for job in status.jobs)
@@ -205,7 +220,7 @@ class Dataset:
         for task in tasks:
             task.cancel()
         self._first_read.stop()
-        for part in (self.streams, self.filler, self.leadership, self.live):
+        for part in (self.desks, self.streams, self.filler, self.leadership, self.live):
             part.close()
         await asyncio.gather(*tasks, return_exceptions=True)
         self.series.close()

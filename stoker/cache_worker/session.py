@@ -25,6 +25,7 @@ from stoker.protocol.cache_files import block_count, block_length
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
 from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.status import Answer
+from stoker.protocol.write_messages import Operation
 
 
 class Session:
@@ -33,6 +34,8 @@ class Session:
     job: str
     asked_for: str
     reader: str
+    writes_as = ""
+    """The mount's id, if it may write."""
 
     def __init__(self, sock: socket.socket, find_dataset: Callable[[str], Dataset]) -> None:
         self._find_dataset = find_dataset
@@ -70,8 +73,13 @@ class Session:
 
     async def _handle(self, parcel: Parcel) -> Parcel | Message | None:
         message = parcel.message
-        if not self._errands:
+        if not self._errands:  # so these two come from the keeper itself
+            if isinstance(message, messages.Drain):
+                desks = self._find_dataset(message.dataset).desks
+                return messages.Drained(await desks.drain(message.mount, message.seconds, message.ended))
             return await self._attach(message) if isinstance(message, messages.Attach) else await refuse(parcel)
+        if self._watch and self.writes_as and isinstance(message, Operation):
+            return await self.dataset.desks.of(self.writes_as).answer(message, parcel.descriptors)
         if not self._watch and not isinstance(message, messages.Hello | messages.Hold):  # else none could dismiss it
             await refuse(parcel)
         match message:
@@ -114,10 +122,13 @@ class Session:
         dataset = self._find_dataset(attach.dataset)
         self.dataset, self.names, self.job = dataset, await dataset.names(attach.snapshot, attach.job), attach.job
         self.asked_for, self.reader = attach.dataset, attach.reader
-        self._errands = Errands(dataset, self.names, is_guest=attach.dataset != dataset.config.name)
-        return messages.Attached(
-            self.names.id, [shelf.directory for shelf in dataset.cache.shelves], dataset.config.rank
-        )
+        config, is_guest = dataset.config, attach.dataset != dataset.config.name
+        # Also once no source is writable any more, so that a mount from before can still read.
+        self.writes_as = attach.mount if self.names is dataset.live and not is_guest else ""
+        self._errands = Errands(dataset, self.names, is_guest)
+        writable = bool(self.writes_as) and config.writable
+        directories = [shelf.directory for shelf in dataset.cache.shelves]
+        return messages.Attached(self.names.id, directories, config.rank, writable, config.writable)
 
     def _hello(self, protocol: int) -> messages.Serving:
         _check_protocol(protocol)

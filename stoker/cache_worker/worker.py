@@ -15,12 +15,16 @@ from stoker.cache_worker.peers.server import PeerServer, listen
 from stoker.cache_worker.session import Session
 from stoker.cache_worker.snapshots.catalog_file import CatalogFile
 from stoker.cache_worker.tiers.tier import Tier
+from stoker.cache_worker.writing.sending import Buffers
 from stoker.protocol.config import WorkerConfig
-from stoker.protocol.process import until_first
+from stoker.protocol.process import spawn, until_first
 from stoker.protocol.sockets import Listener
 from stoker.protocol.status import WorkerStatus
 
 log = logging.getLogger(__name__)
+
+LEAVING_SECONDS = 600
+"""How long the closed files of a deleted Dataset are still tried. What is left then stays on the disk."""
 
 
 class Worker:
@@ -28,6 +32,8 @@ class Worker:
         self.config = config
         self._tiers = sorted(map(Tier, config.runtime.tiers), key=lambda tier: not tier.is_memory)
         self._datasets: dict[str, Dataset] = {}
+        self._leaving: dict[str, tuple[Dataset, asyncio.Task[None]]] = {}
+        self._buffers = Buffers()
         self._roster = Roster(self._tiers[-1].born, config.tls_dir)
         self._peer_socket = listen(config.listen) if config.listen else None
         handler = functools.partial(answer_peer, self._datasets)
@@ -93,18 +99,34 @@ class Worker:
         self._lanes.configure(config)
         wanted = {dataset.uid: dataset for dataset in config.datasets}
         for uid, dataset_config in wanted.items():
+            if uid in self._leaving:
+                self._datasets[uid], task = self._leaving.pop(uid)
+                task.cancel()
             if uid in self._datasets:
                 self._datasets[uid].configure(dataset_config)
             else:
-                self._datasets[uid] = Dataset(dataset_config, self._tiers, self._roster, self._lanes)
+                self._datasets[uid] = Dataset(dataset_config, self._tiers, self._roster, self._lanes, self._buffers)
         gone = [self._datasets.pop(uid) for uid in self._datasets.keys() - wanted.keys()]
         for dataset in gone:
             for mount in list(dataset.mounts):
                 mount.dismiss()
-            await dataset.close()
+            if dataset.desks.is_empty:
+                await dataset.close()
+            else:
+                self._leaving[dataset.config.uid] = dataset, spawn(self._see_off(dataset))
+        await self._clear_unlisted()
+
+    async def _see_off(self, dataset: Dataset) -> None:
+        if left := await dataset.desks.drain(None, LEAVING_SECONDS, ended=True):
+            log.error("%s is deleted, and %s", dataset.config.name, left)
+        del self._leaving[dataset.config.uid]
+        await dataset.close()
+        await self._clear_unlisted()
+
+    async def _clear_unlisted(self) -> None:
         for tier in self._tiers:
-            unlisted = tier.shelves.keys() - wanted.keys()
-            if config.runtime.keep_unlisted:
+            unlisted = tier.shelves.keys() - self._datasets.keys() - self._leaving.keys()
+            if self.config.runtime.keep_unlisted:
                 _trim_catalogs(tier, unlisted)
             else:
                 for uid in unlisted:

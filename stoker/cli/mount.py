@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from stoker.api.errors import BadInput
 from stoker.api.quantities import format_size, parse_duration, parse_size
@@ -54,30 +55,47 @@ def mount(
     snapshot: Annotated[str | None, typer.Option(help="Show this earlier snapshot; see `stoker snapshots`.")] = None,
     live: Annotated[bool, typer.Option("--live", help="Show changes in the source as they happen.")] = False,
     refresh: Annotated[str | None, typer.Option(help="How stale a --live mount may be. [default: 10s]")] = None,
+    writable: Annotated[bool, typer.Option("--writable", help="Let programs change the source.")] = False,
+    write_back: Annotated[
+        bool, typer.Option("--write-back", help="Let close() return once a file is safe on this machine's disk.")
+    ] = False,
+    drain: Annotated[
+        str | None, typer.Option(help="How long unmounting a --writable mount waits for uploads. [default: 5m]")
+    ] = None,
     worker: Annotated[
         Path | None, typer.Option(help="The socket of a `stoker worker`. SOURCE is then one of its datasets.")
     ] = None,
 ) -> None:
-    """Show SOURCE as a read-only folder, until interrupted."""
-    shown = _shown_snapshot(snapshot, live)
+    """Show SOURCE as a folder, until interrupted."""
+    if (write_back or drain) and not writable:
+        raise BadInput(f"{'--write-back' if write_back else '--drain'} needs --writable")
+    if writable and (snapshot is not None or refresh):
+        raise BadInput("a --writable mount always shows the present: leave out --snapshot and --refresh")
+    shown, mount_id = _shown_snapshot(snapshot, live or writable), secrets.token_hex(16) * writable
     if engine is Engine.pyfuse3 and not importlib.util.find_spec("pyfuse3"):
         raise BadInput("--engine pyfuse3 needs an extra: install stoker[pyfuse3]")
     mounting.check_device()
     target = _resolved(mountpoint)
-    options = MountOptions(engine.value, os.geteuid() == 0 if allow_other is None else allow_other, passthrough)
+    allow_other = os.geteuid() == 0 if allow_other is None else allow_other
+    options = MountOptions(engine.value, allow_other, passthrough, parse_duration(drain or "5m"))
     if worker:
-        if cache_dir or cache_size or processes or refresh or not preload:
-            raise BadInput("with --worker, the cache, processes, refresh and preloading are set in the worker's file")
-        local = LocalMount(_resolved(worker), Attach(dataset=source.strip(), snapshot=shown), target, options)
+        if cache_dir or cache_size or processes or refresh or write_back or not preload:
+            raise BadInput(
+                "with --worker, the cache, processes, refresh, write-back and preloading are set in its file"
+            )
+        local = LocalMount(
+            _resolved(worker), Attach(dataset=source.strip(), snapshot=shown, mount=mount_id), target, options
+        )
     else:
         source, folder = _normalised(source)
-        dataset = _dataset(source, shown, _staleness(refresh, live), preload)
+        dataset = _dataset(source, shown, _staleness(refresh, live), preload, writable)
+        dataset = replace(dataset, write_back=write_back)
         cache = _resolved(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", dataset.uid))
         _check_apart(target, cache, folder)
         tier = TierConfig(path=str(cache), size=_size("10Gi" if cache_size is None else cache_size))
         runtime = RuntimeConfig(tiers=(tier,), processes=processes or 2, keep_unlisted=True)
         config = WorkerConfig(runtime=runtime, datasets=(dataset,))
-        local = LocalMount(config, Attach(dataset=dataset.name, snapshot=shown), target, options)
+        local = LocalMount(config, Attach(dataset=dataset.name, snapshot=shown, mount=mount_id), target, options)
     process.run("keeper", local.run())
 
 
@@ -108,12 +126,12 @@ def _size(text: str) -> int:
     return size
 
 
-def _dataset(source: str, snapshot: str, refresh: float, preload: bool) -> DatasetConfig:
+def _dataset(source: str, snapshot: str, refresh: float, preload: bool, writable: bool) -> DatasetConfig:
     earlier = snapshot not in ("", LIVE)
     return DatasetConfig(
         name=_shown(source),
         uid=hashlib.sha256(os.fsencode(source)).hexdigest()[:16],
-        sources=(SourceConfig(uri=source, trusted=True),),
+        sources=(SourceConfig(uri=source, writable=writable, trusted=True),),
         generation=None if earlier else secrets.token_hex(8),
         consistency="Live" if snapshot == LIVE else "Snapshot",
         refresh=refresh,

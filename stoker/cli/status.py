@@ -34,6 +34,7 @@ def _lines(found: MountStatus) -> list[tuple[str, str]]:
         ("Cached", f"{format_size(found.cached_bytes)} ({share}%)" + (", preloading" if found.preloading else "")),
         ("Cache", f"{format_size(found.cache_used)} used of {format_size(found.cache_size)}"),
         ("Pinned", f"{format_size(found.pinned_bytes)} ahead of readers" if found.pinned_bytes else ""),
+        ("Pending", f"{found.pending_files:,} files ({format_size(found.pending_bytes)})" if found.writable else ""),
         ("Opens", f"{found.hits:,} hits, {found.misses:,} misses, {found.passthrough_opens:,} by passthrough"),
         ("Fetched", f"{format_size(found.fetched_bytes)} in {found.fetches:,} reads"),
         ("From peers", format_size(found.peer_bytes) if found.peer_bytes else ""),
@@ -42,6 +43,8 @@ def _lines(found: MountStatus) -> list[tuple[str, str]]:
     ]
     if found.problem:
         lines.append(("Problem", found.problem.message))
+    if found.upload_problem:
+        lines.append(("Problem", f"an upload is being tried again: {found.upload_problem}"))
     if found.refresh_problem:
         lines.append(("Problem", f"the last refresh failed: {found.refresh_problem}"))
     if found.left_out_count:

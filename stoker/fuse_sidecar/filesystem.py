@@ -1,4 +1,4 @@
-"""The file system that both engines drive.
+"""The read-only file system that both engines drive.
 
 Its coroutines finish without suspending when the answer is at hand, and the direct engine counts on that for its
 speed. When one raises, `errno_for` says what the reader sees.
@@ -12,8 +12,6 @@ import time
 from collections.abc import Iterator
 from itertools import chain
 
-import msgspec
-
 from stoker.api.errors import Refusal, StokerError
 from stoker.api.objects import DIRECTORY, Entry
 from stoker.catalog.names import MAX_NAME, MAX_PATH, prefix_of
@@ -23,12 +21,11 @@ from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.metadata import Metadata
 from stoker.fuse_sidecar.nodes import Nodes
 from stoker.fuse_sidecar.open_files import OpenFiles
+from stoker.fuse_sidecar.reserved import Reserved
 from stoker.fuse_sidecar.state_file import StateFile
 from stoker.fuse_sidecar.worker_link import WorkerLink
-from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
-from stoker.protocol.channel import Parcel, expect, refuse
-from stoker.protocol.status import MountStatus, Pids
+from stoker.protocol.channel import Parcel, refuse
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +33,6 @@ VALID_SECONDS = 365 * 24 * 3600
 """A node is one version of one path, and a snapshot never changes, so the kernel may keep what it is told."""
 IO_SIZE = 128 * 1024
 STATFS_BLOCK = 4096
-_ORDER, _ORDER_END = attributes.ORDER.encode(), attributes.ORDER_END.encode()
-_STATUS_PATIENCE_SECONDS = 10
 
 
 def mode_of(size: int) -> int:
@@ -59,13 +54,12 @@ def errno_for(error: Exception, request: str) -> int:
 class FileSystem:
     def __init__(self, keeper: KeeperLink, cache: CacheView, engine: str) -> None:
         state = StateFile(keeper.state.fd)
-        self._keeper = keeper
         self._cache = cache
-        self._engine = engine
         self._worker = WorkerLink(keeper)
         self._metadata = Metadata(self._worker, cache)
         self.nodes = Nodes(state, time.time_ns())
         self.files = OpenFiles(self.nodes, Handles(state), keeper, self._worker, cache)
+        self._reserved = Reserved(keeper, self._worker, engine, self.files)
         self.uid, self.gid = os.geteuid(), os.getegid()
         self.name_seconds: float = VALID_SECONDS
         """How long the kernel may believe that a name means a node, or nothing."""
@@ -104,31 +98,7 @@ class FileSystem:
         return (-(-summary.total_bytes // STATFS_BLOCK), summary.files) if summary else (0, 0)
 
     async def attribute(self, node_id: int, name: bytes) -> bytes:
-        if name == attributes.STATUS.encode():
-            return msgspec.json.encode(await self._status())
-        if name.startswith(attributes.PREFIX.encode()):
-            request = messages.Attribute(self.nodes[node_id].path, name)
-            if name.startswith((_ORDER, _ORDER_END)):  # training must never wait for a hint
-                if name != _ORDER:
-                    self._worker.notify(request)
-                return self._worker.connection
-            if value := expect(await self._worker.call(request), messages.Value).json:
-                return value
-        raise Refusal(errno.ENODATA)
-
-    async def _status(self) -> MountStatus:
-        status = expect(await self._worker.call(messages.AskStatus(), _STATUS_PATIENCE_SECONDS), messages.Status)
-        return MountStatus(
-            **msgspec.structs.asdict(status.dataset),
-            cache_size=status.cache_size,
-            cache_used=status.cache_used,
-            engine=self._engine,
-            passthrough=self._keeper.connection.passthrough,
-            hits=self.files.hits,
-            misses=self.files.misses,
-            passthrough_opens=self.files.passthrough_opens,
-            pids=Pids(keeper=self._keeper.pid, server=os.getpid(), worker=status.pid),
-        )
+        return await self._reserved.value(self.nodes[node_id].path, name)
 
     def _connected(self, serving: messages.Serving) -> None:
         self._cache.rescan()

@@ -17,6 +17,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stoker.api.errors import StokerError
 from stoker.fuse_sidecar import kernel, mounting
 from stoker.protocol import keeper_messages as messages
@@ -52,11 +54,22 @@ class Keeper:
         self._server: socket.socket | None = None
         self._registered = 0
 
-    async def mount(self, target: Path, allow_other: bool, passthrough: bool = True, answer_init: bool = True) -> None:
-        """An engine that insists on seeing INIT needs `answer_init` off, and can then never be replaced."""
-        device = mounting.mount_fuse(target, allow_other)
+    async def mount(
+        self,
+        target: Path,
+        allow_other: bool,
+        passthrough: bool = True,
+        answer_init: bool = True,
+        anyone_writes: bool = False,
+    ) -> None:
+        """It is writable if `attach` names a mount. An engine that insists on seeing INIT needs `answer_init` off,
+        and can then never be replaced."""
+        writable = bool(self.attach.mount)
+        anyone_writes &= writable
+        device = mounting.mount_fuse(target, allow_other, writable, check_modes=not anyone_writes)
         try:
-            connection = kernel.answer_init(device.fd, passthrough) if answer_init else Connection()
+            connection = kernel.answer_init(device.fd, passthrough, writable) if answer_init else Connection()
+            connection = replace(connection, writable=writable, anyone_writes=anyone_writes)
         except BaseException:
             mounting.unmount(target)
             raise
@@ -110,6 +123,8 @@ class Keeper:
                 return await self._join(join, parcel.descriptors)
             case messages.ConnectWorker():
                 return Parcel(Done(), [(await attach_to(self._worker_socket, self.attach))[1]])
+            case messages.Compare(closer, writers):
+                return messages.Compared(_is_bystander(closer, writers))
             case messages.Ready():
                 self._server = client
                 self.ready.set()
@@ -133,6 +148,8 @@ class Keeper:
     def _register(self, descriptors: Sequence[Descriptor]) -> messages.Registered:
         if not self.held or len(descriptors) != 1:
             raise StokerError("a registration needs a mount and one descriptor")
+        if self.attach.mount:
+            raise StokerError("a writable mount has no passthrough")
         if self._registered >= messages.MAX_BACKING_IDS:
             raise StokerError(f"this mount has registered its {messages.MAX_BACKING_IDS} files")
         # The kernel reopens the file with our privileges whatever the descriptor allowed, so we check that instead.
@@ -155,3 +172,9 @@ class Keeper:
             with contextlib.suppress(OSError):
                 kernel.unregister(self.held.device.fd, backing_id)
                 self._registered = max(0, self._registered - 1)
+
+
+def _is_bystander(closer: int, writers: list[int]) -> bool:
+    if any(os.path.exists(f"/proc/{closer}/task/{writer}") for writer in writers):
+        return False
+    return os.path.exists(f"/proc/{closer}") and any(os.path.exists(f"/proc/{writer}") for writer in writers)

@@ -46,6 +46,12 @@ class KeeperLink:
     async def connect_worker(self) -> Descriptor:
         return (await self._channel.call(messages.ConnectWorker())).descriptors[0]
 
+    async def is_bystander(self, closer: int, writers: list[int]) -> bool:
+        """When in doubt it is not, as a close must not return with its file unpublished."""
+        with contextlib.suppress(StokerError):
+            return expect(await self._channel.call(messages.Compare(closer, writers)), messages.Compared).is_bystander
+        return False
+
     async def register(self, file: Descriptor) -> int:
         """A backing id for a complete cache file, or 0 if its reads have to go through the server."""
         if not self.connection.passthrough:

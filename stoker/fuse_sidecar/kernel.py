@@ -11,7 +11,8 @@ from stoker.protocol.keeper_messages import Connection
 MAJOR, MINOR = 7, 40
 MAX_READ = 1 << 20
 MAX_WRITE = 1 << 16
-REQUEST_BUFFER = MAX_WRITE + 4096
+REQUEST_ROOM = 4096
+"""What a request needs beside the bytes of a write."""
 RESENT = 1 << 63
 """Set in the `unique` of a request that the kernel sends for the second time."""
 
@@ -20,37 +21,64 @@ class Op(IntEnum):
     LOOKUP = 1
     FORGET = 2
     GETATTR = 3
+    SETATTR = 4
+    READLINK = 5
+    SYMLINK = 6
+    MKNOD = 8
+    MKDIR = 9
+    UNLINK = 10
+    RMDIR = 11
+    RENAME = 12
+    LINK = 13
     OPEN = 14
     READ = 15
+    WRITE = 16
     STATFS = 17
     RELEASE = 18
+    FSYNC = 20
     GETXATTR = 22
     LISTXATTR = 23
+    FLUSH = 25
     INIT = 26
     OPENDIR = 27
+    READDIR = 28
     RELEASEDIR = 29
+    CREATE = 35
     INTERRUPT = 36
     DESTROY = 38
     IOCTL = 39
     BATCH_FORGET = 42
     READDIRPLUS = 44
+    RENAME2 = 45
 
 
 class Feature(IntFlag):
     ASYNC_READ = 1 << 0
+    ATOMIC_O_TRUNC = 1 << 3
+    BIG_WRITES = 1 << 5
     DO_READDIRPLUS = 1 << 13
     ASYNC_DIO = 1 << 15
     PARALLEL_DIROPS = 1 << 18
     MAX_PAGES = 1 << 22
+    HANDLE_KILLPRIV_V2 = 1 << 28
+    """Spares a GETXATTR before each write. The mount is nosuid, so there is nothing to take away."""
     INIT_EXT = 1 << 30
+    DIRECT_IO_ALLOW_MMAP = 1 << 36
     PASSTHROUGH = 1 << 37
     HAS_RESEND = 1 << 39
 
 
-OPEN_KEEP_CACHE, OPEN_CACHE_DIR, OPEN_NO_FLUSH, OPEN_PASSTHROUGH = 2, 8, 32, 128
+_FOR_WRITING = Feature.ATOMIC_O_TRUNC | Feature.BIG_WRITES | Feature.HANDLE_KILLPRIV_V2 | Feature.DIRECT_IO_ALLOW_MMAP
+_FOR_READING = Feature.DO_READDIRPLUS | Feature.PASSTHROUGH
+"""A listing lacks the modes of a writable mount, and its server must never hold a cache file that can be written."""
+
+OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_CACHE_DIR, OPEN_NO_FLUSH, OPEN_PASSTHROUGH = 1, 2, 8, 32, 128
+SET_MODE, SET_SIZE, SET_MTIME, SET_HANDLE = 1, 8, 32, 64
+RENAME_NOREPLACE = 1
 
 IN_HEADER = Struct("<IIQQ16x")  # length, opcode, unique, node id
 OUT_HEADER = Struct("<IiQ")  # length, negated errno, unique
+CALLER = Struct("<24xIII")  # uid, gid and thread, in that header
 _ATTR = (
     "QQQqqqIIIIIIIIII"  # inode, size, blocks, 3 times, their nanoseconds, mode, links, uid, gid, rdev, blksize, flags
 )
@@ -61,7 +89,13 @@ DIRENT = Struct("<QQII")  # inode, offset of the next entry, name length, type
 OPEN_REPLY = Struct("<IiQQIi")  # OUT_HEADER, then handle, flags, backing id
 READ_IN = Struct("<QQI")  # handle, offset, size
 STATFS_OUT = Struct("<QQQQQIII28x")  # blocks, free, available, files, free files, block size, name length, fragment
-XATTR = Struct("<I4x")  # size, in both directions
+WRITE_IN = Struct("<QQI20x")  # handle, offset, size
+CREATE_IN = Struct("<II8x")  # flags and mode; for MKNOD, mode and device
+MKDIR_IN = Struct("<I4x")  # mode
+RENAME2_IN = Struct("<QI4x")  # new parent, flags
+SETATTR_IN = Struct("<I12xQ16xq12xI4xI")  # what is set, size, seconds and nanoseconds of mtime, mode
+OPEN_OUT = Struct("<QI4x")  # handle, flags
+XATTR = Struct("<I4x")  # size, in both directions; also the answer to a write
 U32, U64, FORGET_ONE = Struct("<I"), Struct("<Q"), Struct("<QQ")
 
 _INIT_IN = Struct("<IIIII")  # major, minor, read-ahead, flags, more flags
@@ -73,15 +107,20 @@ _BACKGROUND_REQUESTS = 256
 _STACK_DEPTH = 2  # lets the cache be on overlayfs, at the price that the mount cannot be an overlay's lower layer
 
 
-def answer_init(device: int, passthrough: bool) -> Connection:
+def max_write(writable: bool) -> int:
+    return MAX_READ if writable else MAX_WRITE
+
+
+def answer_init(device: int, passthrough: bool, writable: bool = False) -> Connection:
     """Answer the first request of a new mount. A server could be killed half-way, and nothing resends INIT."""
-    request = os.read(device, REQUEST_BUFFER).ljust(IN_HEADER.size + _INIT_IN.size, b"\0")
+    request = os.read(device, MAX_WRITE + REQUEST_ROOM).ljust(IN_HEADER.size + _INIT_IN.size, b"\0")
     _, opcode, unique, _ = IN_HEADER.unpack_from(request)
     major, minor, _, low, high = _INIT_IN.unpack_from(request, IN_HEADER.size)
     if opcode != Op.INIT or major != MAJOR or minor < 23:
         raise StokerError(f"the kernel speaks FUSE {major}.{minor}, and Stoker needs 7.23 (Linux 3.15) or later")
     offered = low | high << 32
-    agreed = offered & sum(Feature) & ~(0 if passthrough else Feature.PASSTHROUGH.value)
+    unwanted = (_FOR_READING if writable else _FOR_WRITING).value | (0 if passthrough else Feature.PASSTHROUGH.value)
+    agreed = offered & sum(Feature) & ~unwanted
     body = _INIT_OUT.pack(
         MAJOR,
         MINOR,
@@ -89,7 +128,7 @@ def answer_init(device: int, passthrough: bool) -> Connection:
         agreed & 0xFFFFFFFF,
         _BACKGROUND_REQUESTS,
         _BACKGROUND_REQUESTS * 3 // 4,
-        MAX_WRITE,
+        max_write(writable),
         1,
         MAX_READ // os.sysconf("SC_PAGE_SIZE"),
         0,
@@ -100,6 +139,7 @@ def answer_init(device: int, passthrough: bool) -> Connection:
     return Connection(
         passthrough=bool(agreed & Feature.PASSTHROUGH) and may_register(device),
         resend=bool(agreed & Feature.HAS_RESEND),
+        direct_writes=bool(agreed & Feature.DIRECT_IO_ALLOW_MMAP),  # both came with Linux 6.6
     )
 
 

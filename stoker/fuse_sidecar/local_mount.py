@@ -19,8 +19,8 @@ from stoker.protocol.config import WorkerConfig, write_config
 from stoker.protocol.control_dir import cache_dir
 from stoker.protocol.process import Reported, until_first
 from stoker.protocol.sockets import NobodyListens
-from stoker.protocol.worker_client import describe
-from stoker.protocol.worker_messages import Attach, Attached
+from stoker.protocol.worker_client import describe, drain
+from stoker.protocol.worker_messages import Attach, Attached, Drain
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class MountOptions:
     engine: str
     allow_other: bool
     passthrough: bool
+    drain_seconds: float = 300
 
 
 class LocalMount:
@@ -49,13 +50,29 @@ class LocalMount:
             keeper = Keeper(control, socket, self._attach)
             keeper.listen()
             work = [self._mount(keeper, control, socket), self._server(keeper, control)]
+            worker = None
             if not isinstance(given, Path):
                 write_config(control / "config.json", given)
-                work.append(self._worker(control))
+                work.append(_ending_of(worker := asyncio.ensure_future(self._worker(control))))
             try:
                 await until_first(*work)
             finally:
                 keeper.close()
+                try:
+                    if self._served and self._attach.mount and not (worker and worker.done()):
+                        await self._drain(socket, is_last=worker is not None)
+                finally:
+                    if worker:
+                        worker.cancel()
+                        await asyncio.gather(worker, return_exceptions=True)
+
+    async def _drain(self, socket: Path, is_last: bool) -> None:
+        request = Drain(self._attach.dataset, None if is_last else self._attach.mount, 1, ended=True)
+        if await drain(socket, request):
+            print(f"stoker: waiting up to {self._options.drain_seconds:g} s for uploads", file=sys.stderr, flush=True)
+            if left := await drain(socket, msgspec.structs.replace(request, seconds=self._options.drain_seconds)):
+                then = "Mount again with the same cache to go on" if is_last else "The worker goes on trying"
+                raise StokerError(f"{left}. {then}")
 
     async def _worker(self, control: Path) -> None:
         arguments = ["--socket", str(control / "worker.sock"), "--config", str(control / "config.json")]
@@ -71,6 +88,8 @@ class LocalMount:
 
     async def _mount(self, keeper: Keeper, control: Path, socket: Path) -> None:
         attached = await (describe if socket is self._worker_given else _first_answer)(socket, keeper.attach)
+        if keeper.attach.mount and not attached.writable:
+            raise BadInput(f"{keeper.attach.dataset} has no source with writable: true")
         keeper.attach = msgspec.structs.replace(keeper.attach, snapshot=attached.snapshot)
         for index, directory in enumerate(attached.cache_dirs):
             cache_dir(control, index).parent.mkdir(exist_ok=True)
@@ -99,6 +118,10 @@ class LocalMount:
             raise BadInput(f"the mountpoint {target} is not a folder") from None
         except OSError as error:
             raise BadInput(f"cannot make the mountpoint {target}: {error.strerror}") from None
+
+
+async def _ending_of(task: "asyncio.Future[None]") -> None:
+    await asyncio.shield(task)
 
 
 async def _first_answer(worker_socket: Path, attach: Attach) -> Attached:

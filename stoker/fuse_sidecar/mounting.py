@@ -17,7 +17,7 @@ from stoker.protocol.descriptor import Descriptor
 
 FS_TYPE = "fuse.stoker"
 _DEVICE = "/dev/fuse"
-_READ_ONLY_NOSUID_NODEV, _REMOUNT, _NOATIME, _BIND = 7, 32, 1024, 4096
+_READ_ONLY, _NOSUID_NODEV, _REMOUNT, _NOATIME, _BIND = 1, 6, 32, 1024, 4096
 _DETACH, _NOFOLLOW = 2, 8
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,14 +47,14 @@ def check_device() -> None:
     _open_device()
 
 
-def mount_fuse(target: Path, allow_other: bool) -> Descriptor:
-    """Mount read-only, and return the descriptor on which INIT is waiting."""
-    options = "default_permissions,allow_other" if allow_other else "default_permissions"
+def mount_fuse(target: Path, allow_other: bool, writable: bool = False, check_modes: bool = True) -> Descriptor:
+    """Returns the descriptor on which INIT is waiting."""
+    options = ["default_permissions"] * check_modes + ["allow_other"] * allow_other
     if os.geteuid():
-        return _mount_as_user(target, options)
+        return _mount_as_user(target, ",".join(["rw" if writable else "ro", *options]))
     device = _open_device()
-    data = f"fd={device.fd},rootmode=40000,user_id=0,group_id={os.getegid()},{options}"
-    _mount("stoker", target, FS_TYPE, _READ_ONLY_NOSUID_NODEV | _NOATIME, data)
+    data = ",".join([f"fd={device.fd},rootmode=40000,user_id=0,group_id={os.getegid()}", *options])
+    _mount("stoker", target, FS_TYPE, _NOSUID_NODEV | _NOATIME | (0 if writable else _READ_ONLY), data)
     return device
 
 
@@ -71,7 +71,7 @@ def bind_read_only(source: Path, target: Path) -> None:
     staging = Path(tempfile.mkdtemp(prefix="stoker-bind-"))
     try:
         _mount(str(source), staging, "", _BIND)
-        _mount("", staging, "", _BIND | _REMOUNT | _READ_ONLY_NOSUID_NODEV)
+        _mount("", staging, "", _BIND | _REMOUNT | _READ_ONLY | _NOSUID_NODEV)
         _mount(str(staging), target, "", _BIND)
     finally:
         unmount(staging)
@@ -122,7 +122,7 @@ def _checked(result: int, action: str) -> int:
 def _mount_as_user(target: Path, options: str) -> Descriptor:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        options = f"ro,nosuid,nodev,noatime,fsname=stoker,subtype=stoker,{options}"
+        options = f"nosuid,nodev,noatime,fsname=stoker,subtype=stoker,{options}"
         _fusermount("-o", options, "--", str(target), reply_to=theirs.fileno())
         return Descriptor(socket.recv_fds(ours, 1, 1)[1][0])
 

@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
 class Reader:
     def __init__(self, node: Node, worker: WorkerLink, cache: CacheView, whole: Descriptor | None) -> None:
-        self._node = node
+        self._node, self.id = node, node.id
         self._worker = worker
         self._cache = cache
         self._fetching: dict[int, asyncio.Future[Piece]] = {}

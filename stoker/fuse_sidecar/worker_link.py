@@ -11,6 +11,7 @@ from stoker.api.errors import StokerError, Unavailable
 from stoker.fuse_sidecar.keeper_link import RETRY_SECONDS, KeeperLink
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.channel import Channel, Disconnected, Handler, Message, Parcel, expect
+from stoker.protocol.descriptor import Descriptor
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +48,22 @@ class WorkerLink:
             self._problem = "it closed the connection"
             log.info("lost the worker; hits go on, misses wait")
 
-    async def call(self, message: Message, patience: float = PATIENCE_SECONDS) -> Parcel:
+    async def call(
+        self,
+        message: Message,
+        patience: float = PATIENCE_SECONDS,
+        *,
+        file: Descriptor | None = None,
+        again: Message | None = None,
+    ) -> Parcel:
+        """`again` is what to send instead once the message may have been acted on."""
         deadline = None
         while True:
             if self._channel:
                 try:
-                    return await self._channel.call(message)
+                    return await self._channel.call(message, *filter(None, [file]))
                 except Disconnected:
-                    pass
+                    message = again or message
             deadline = deadline or time.monotonic() + patience
             done, _ = await asyncio.wait([self._connected], timeout=deadline - time.monotonic())
             if not done:

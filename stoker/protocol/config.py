@@ -120,6 +120,12 @@ class DatasetConfig(_Config, frozen=True, kw_only=True):
     preload: Literal["OnFirstRead", "Never"] = "OnFirstRead"
     cache: CacheConfig = CacheConfig()
     jobs: tuple[JobConfig, ...] = ()
+    write_back: bool = False
+    """Whether closing a file waits for this node's disk instead of the store."""
+
+    @property
+    def writable(self) -> bool:
+        return any(source.writable for source in self.sources)
 
 
 class WorkerConfig(_Config, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ PROTOCOL = 1
 MAX_BACKING_IDS = 1 << 20
 """Passthrough registrations per mount. Each pins about 300 bytes of kernel memory and a cache file's inode."""
 MAX_RELEASE = 4096
+MAX_WRITERS = 64
 
 
 class Connection(Struct, frozen=True):
@@ -17,6 +18,11 @@ class Connection(Struct, frozen=True):
 
     passthrough: bool = False
     resend: bool = False
+    writable: bool = False
+    anyone_writes: bool = False
+    """Whether modes go unchecked, so that a pod of any user can write."""
+    direct_writes: bool = False
+    """Whether a write that bypasses the page cache also invalidates it."""
 
 
 class Join(Message, frozen=True):
@@ -57,5 +63,17 @@ class Release(Message, frozen=True):
     backing_ids: Annotated[list[Annotated[int, Meta(gt=0, lt=2**31)]], Meta(max_length=MAX_RELEASE)]
 
 
-ToKeeper = Join | Ready | AwaitReady | ConnectWorker | Register | Release
-FromKeeper = Joined | Registered
+class Compare(Message, frozen=True):
+    """Threads, as the kernel names them in requests. Only the keeper is sure to see them."""
+
+    closer: Annotated[int, Meta(gt=0, lt=2**31)]
+    writers: Annotated[list[Annotated[int, Meta(gt=0, lt=2**31)]], Meta(max_length=MAX_WRITERS)]
+
+
+class Compared(Message, frozen=True):
+    is_bystander: bool
+    """Whether the closer's process is none of the writers', while one of those still runs."""
+
+
+ToKeeper = Join | Ready | AwaitReady | ConnectWorker | Register | Release | Compare
+FromKeeper = Joined | Registered | Compared

@@ -82,6 +82,11 @@ class DatasetStatus(_Status, kw_only=True):
     live: bool = False
     cache_full: bool = False
     """Whether, in the last minute, this worker had no room to keep a block that it owns."""
+    pending_bytes: int = 0
+    """Of files that were closed on this node, and that the store does not have yet."""
+    pending_files: int = 0
+    upload_problem: str = ""
+    """Why the last try to upload one of them failed."""
     refresh_problem: str = ""
     """Why the last refresh failed. The snapshot before it is still served."""
     lost_snapshots: list[str] = []
@@ -114,6 +119,7 @@ class MountStatus(DatasetStatus, kw_only=True):
     cache_used: int
     engine: str
     passthrough: bool
+    writable: bool = False
     hits: int
     """Opens that found the whole file in the cache, since the server started."""
     misses: int

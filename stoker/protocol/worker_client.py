@@ -7,7 +7,7 @@ from stoker.api.errors import Unavailable
 from stoker.protocol.channel import Channel, expect
 from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.sockets import connect
-from stoker.protocol.worker_messages import Attach, Attached, FromWorker, Hold
+from stoker.protocol.worker_messages import Attach, Attached, Drain, Drained, FromWorker, Hold
 
 ATTACH_SECONDS = 30
 
@@ -34,6 +34,18 @@ async def hold(worker_socket: Path, attach: Attach) -> None:
         await channel.call(attach)
         await channel.call(Hold())
         await asyncio.shield(channel.closed)
+    finally:
+        channel.close()
+
+
+async def drain(worker_socket: Path, request: Drain) -> str:
+    """What the store still lacks after the wait, in words; empty if nothing."""
+    channel = Channel(connect(worker_socket), FromWorker)
+    try:
+        async with asyncio.timeout(request.seconds + ATTACH_SECONDS):
+            return expect(await channel.call(request), Drained).left
+    except TimeoutError:
+        raise Unavailable("the worker did not say what is left to upload") from None
     finally:
         channel.close()
 

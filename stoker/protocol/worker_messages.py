@@ -11,6 +11,7 @@ from msgspec import Meta
 from stoker.api.objects import Entry
 from stoker.protocol.channel import Message
 from stoker.protocol.status import DatasetStatus
+from stoker.protocol.write_messages import Operation, Outcome
 
 PROTOCOL = 1
 LISTING_PAGE = 256
@@ -30,6 +31,8 @@ class Attach(Message, frozen=True, kw_only=True):
     job: str = ""
     """Mounts with the same job, on any node, get the snapshot that the first one got."""
     reader: str = ""
+    mount: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,64}$")] = ""
+    """A mount that wants to write gives an id, and the same one for as long as it lasts."""
     protocol: int = PROTOCOL
 
 
@@ -37,6 +40,26 @@ class Attached(Message, frozen=True):
     snapshot: str
     cache_dirs: list[str]
     rank: int = 0
+    writable: bool = False
+    """Whether this mount may write."""
+    is_written: bool = False
+    """Whether some mount may."""
+
+
+class Drain(Message, frozen=True):
+    """From a keeper, in place of `Attach`: wait until the store has the files that a mount has closed."""
+
+    dataset: str
+    mount: str | None
+    """None for all mounts, earlier ones too."""
+    seconds: float
+    ended: bool
+    """Whether the mount is gone, so that what it never closed can be dropped."""
+
+
+class Drained(Message, frozen=True):
+    left: str
+    """For people; empty if nothing is."""
 
 
 class Hold(Message, frozen=True):
@@ -152,5 +175,21 @@ class Value(Message, frozen=True):
     """None if there is no such attribute."""
 
 
-ToWorker = Attach | Hold | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Attribute
-FromWorker = Attached | Serving | Sealed | Found | Listing | Located | InMemory | Evicted | Follow | Status | Value
+ToWorker = (
+    Attach | Hold | Drain | Hello | Lookup | ListDir | Fetch | Reading | Opened | AskStatus | Attribute | Operation
+)
+FromWorker = (
+    Attached
+    | Drained
+    | Serving
+    | Sealed
+    | Found
+    | Listing
+    | Located
+    | InMemory
+    | Evicted
+    | Follow
+    | Status
+    | Value
+    | Outcome
+)

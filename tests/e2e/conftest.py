@@ -4,6 +4,7 @@ import pytest
 
 from tests.e2e.mounts import Mount
 from tests.e2e.workers import Cluster
+from tests.stores.minio import MinIO
 from tests.stores.s3 import FakeS3
 
 
@@ -33,6 +34,20 @@ def engine(request):
     if request.param == "pyfuse3":
         pytest.importorskip("pyfuse3")
     return {"direct": [], "plain": ["--no-passthrough"], "pyfuse3": ["--engine", "pyfuse3"]}[request.param]
+
+
+@pytest.fixture(params=["direct", "pyfuse3"])
+def writing(request):
+    """The options of a writable mount, on each engine."""
+    if request.param == "pyfuse3":
+        pytest.importorskip("pyfuse3")
+    return ["--writable", "--engine", request.param]
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with MinIO(tmp_path_factory.mktemp("minio")) as server:
+        yield server
 
 
 @pytest.fixture

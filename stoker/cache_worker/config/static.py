@@ -33,6 +33,7 @@ class _Source(_Written, kw_only=True):
     path: str = "/"
     endpoint: str | None = None
     credentials: dict[str, str] = {}
+    writable: bool = False
 
 
 class _Cache(_Written, kw_only=True):
@@ -50,6 +51,7 @@ class _Dataset(_Written, kw_only=True):
     refresh: str | None = None
     pinned_snapshots: list[str] = []
     preload: Literal["OnFirstRead", "Never"] = "OnFirstRead"
+    write_back: bool = False
     cache: _Cache = msgspec.field(default_factory=_Cache)
 
 
@@ -133,11 +135,15 @@ def _dataset(dataset: _Dataset) -> dict[str, Any]:
         raise BadInput(f"the refresh of {name} is too short: the least is {MIN_REFRESH:g}s")
     if 0 < parse_size(cache.quota) < MIN_TIER_SIZE:
         raise BadInput(f"the quota of {name} is under {format_size(MIN_TIER_SIZE)}: write it with a unit, like 500Gi")
+    writable = any(source.writable for source in dataset.sources)
+    if dataset.write_back and not writable:
+        raise BadInput(f"{name} has writeBack, but no source with writable: true")
     return {
         "name": name,
         "uid": hashlib.sha256(name.encode()).hexdigest()[:16],
         "sources": [SourceConfig(**msgspec.structs.asdict(source), trusted=True) for source in dataset.sources],
-        "consistency": dataset.consistency,
+        "consistency": "Live" if writable else dataset.consistency,
+        "writeBack": dataset.write_back,
         "refresh": refresh,
         "pinnedSnapshots": [snapshot.strip() for snapshot in dataset.pinned_snapshots],
         "preload": dataset.preload,

@@ -19,7 +19,7 @@ from stoker.cache_worker.peers.share import Share
 from stoker.cache_worker.single_flight import SingleFlight
 from stoker.cache_worker.tiers.cache import Cache
 from stoker.cache_worker.tiers.eviction import Standing
-from stoker.cache_worker.tiers.payload import Payload, in_memory
+from stoker.cache_worker.tiers.payload import FilePart, Payload, in_memory
 from stoker.protocol.cache_files import block_length, block_name
 from stoker.protocol.channel import Disconnected
 from stoker.protocol.config import Member
@@ -62,6 +62,15 @@ class Filler:
         if gather and isinstance(found, Located) and found.name == block_name(file.id, block):
             return await self._gather(file, block) or found
         return found
+
+    async def part(self, file: File, block: int) -> FilePart:
+        """A block, for the worker itself to read."""
+        found = await self.get(file, block, Urgency.DEMAND, gather=False)
+        if isinstance(found, Located):
+            if part := self.cache.open(file, block):
+                return part
+            found = await self.past_the_cache(file, block)
+        return FilePart(found, 0, block_length(file.stored.size, block))
 
     async def own(self, file: File, block: int, urgency: Urgency) -> Found:
         async def fill() -> Found:

@@ -67,7 +67,7 @@ class Lister:
         self._draft = None
         await self._persist(self.catalog.seal)
         self.sealed = True
-        if not self.tree.summary.files:
+        if not self.tree.summary.files and not any(config.writable for config in self._link.configs):
             log.warning("the source holds no files")
 
     def close(self) -> None:

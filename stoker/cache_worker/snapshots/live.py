@@ -33,6 +33,7 @@ class LiveNames:
     def __init__(self, link: SourceLink) -> None:
         self.valid_seconds = 0.0
         self._link = link
+        self._doubted = 0.0
         self._started_ns = time.time_ns()
         self._listings: dict[str, _Listing] = {}
         self._last_read: dict[str, float] = {}
@@ -44,7 +45,7 @@ class LiveNames:
     async def lookup(self, path: str) -> Entry | None:
         if not is_path(path):
             return None
-        (prefix, name), since = split(path), time.monotonic() - self.valid_seconds
+        (prefix, name), since = split(path), self._oldest_valid()
         while True:
             listing, answer = self._listings.get(prefix), self._answers.get(path)
             if answer and answer[0] >= max(since, listing.asked if listing else since):
@@ -63,7 +64,7 @@ class LiveNames:
     async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]:
         """Only a first page has to be fresh, or a long listing would never end."""
         prefix = prefix_of(path)
-        since = -1 if after or skip else time.monotonic() - self.valid_seconds
+        since = -1 if after or skip else self._oldest_valid()
         while prefix not in self._listings or self._listings[prefix].asked < since:
             await self._list(prefix)
         listing, self._last_read[prefix] = self._listings[prefix], time.monotonic()
@@ -75,7 +76,7 @@ class LiveNames:
     async def file(self, path: str, opened: bytes = b"") -> File | None:
         """An open file stays with its version, which a versioned store goes on serving."""
         if (known := self._files.get(opened)) and known.stored.key == path:
-            return self._remember(known)
+            return self.remember(known)
         if opened:
             self._answers.pop(path, None)
         entry = await self.lookup(path)
@@ -92,8 +93,8 @@ class LiveNames:
             self._listings[split(path)[0]] = listing._replace(asked=0)
 
     def doubt_everything(self) -> None:
-        self._answers.clear()
-        self._listings = {prefix: listing._replace(asked=0) for prefix, listing in self._listings.items()}
+        """Also the answers that are on their way."""
+        self._doubted = time.monotonic()
 
     def tidy(self) -> None:
         now = time.monotonic()
@@ -106,6 +107,9 @@ class LiveNames:
 
     def close(self) -> None:
         self._asking.cancel()
+
+    def _oldest_valid(self) -> float:
+        return max(time.monotonic() - self.valid_seconds, self._doubted)
 
     async def _find(self, path: str) -> None:
         asked, source = time.monotonic(), await self._link.get()
@@ -133,9 +137,9 @@ class LiveNames:
     def _entry(self, prefix: str, name: str, stored: StoredObject | None) -> Entry:
         if stored is None:
             return Entry(name, DIRECTORY, self._started_ns, directory_id(prefix + name))
-        return Entry(name, stored.size, stored.mtime_ns, self._remember(File(object_id(stored), stored)).id)
+        return Entry(name, stored.size, stored.mtime_ns, self.remember(File(object_id(stored), stored)).id)
 
-    def _remember(self, file: File) -> File:
+    def remember(self, file: File) -> File:
         self._files[file.id] = file
         self._files.move_to_end(file.id)
         if len(self._files) > _MAX_FILES:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from stoker.api.objects import File
 from stoker.cache_worker.single_flight import SingleFlight
-from stoker.cache_worker.tiers.allotment import Allotment
+from stoker.cache_worker.tiers.allotment import Allotment, Place
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.payload import FilePart, Payload
 from stoker.cache_worker.tiers.shelf import Shelf, block_key
@@ -190,6 +190,28 @@ class Cache:
 
         with self._tolerating_the_disk():
             await self._writing.do((file.id, block), write)
+
+    async def adopt(self, file: File, path: str, wanted: Standing) -> None:
+        """Make a finished file on the last tier's disk a cache file too, if there is room. It must never change."""
+        size = file.stored.size
+
+        async def link() -> None:
+            place = Place(-1, wanted if self.space.has_room(-1, size, wanted) else Standing.ROLLING)
+            async with self.space.reserve(place, size) as granted:
+                if granted and not self._has(file.id):
+                    self.shelves[-1].link(file.id, path, size, place.standing)
+
+        if size:
+            with self._tolerating_the_disk():
+                await self._writing.do(file.id, link)
+
+    def rename(self, copy: Copy, object_id: bytes) -> None:
+        """The same bytes are another object's now."""
+        key = object_id + copy.key[16:]
+        if copy.key not in copy.shelf.sparse and copy.standing is not Standing.AHEAD and not self._has(key):
+            with self._tolerating_the_disk():
+                copy.shelf.rename(copy.key, key, copy.standing)
+                self.tiers[copy.tier].mark_dirty()
 
     def touch(self, object_id: bytes) -> None:
         for shelf in self.shelves:

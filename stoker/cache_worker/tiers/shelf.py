@@ -88,6 +88,15 @@ class Shelf(Ledger):
             raise
         self._enter(key, size, standing, None)
 
+    def link(self, key: bytes, path: str, size: int, standing: Standing) -> None:
+        os.link(path, f"{self.directory}/{self.name(key)}")
+        self._enter(key, size, standing, None)
+
+    def rename(self, key: bytes, new_key: bytes, standing: Standing) -> None:
+        os.rename(f"{self.directory}/{self.name(key)}", f"{self.directory}/{self.name(new_key)}")
+        self._enter(new_key, self.queues[standing][key], standing, None)
+        self.evict(key, standing)
+
     def begin_sparse(self, object_id: bytes, size: int, standing: Standing) -> None:
         self._enter(object_id, size, standing, SparseFile.create(self.directory, object_id, size))
 

@@ -32,6 +32,8 @@ class Tier:
         self.root = Path(config.path, LAYOUT)
         self.windows = 0
         """The announced orders that share this tier's window area."""
+        self.staged = 0
+        """What drafts are charged."""
         self.shelves: dict[str, Shelf] = {}
         self.loaded = asyncio.Event()
         self._totals = Totals()

@@ -1,10 +1,8 @@
 """The reference engine, on libfuse through pyfuse3. It has no passthrough and cannot take over a live mount."""
 
-import functools
 import itertools
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
 
 import pyfuse3
 import pyfuse3.asyncio
@@ -12,12 +10,12 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileNameT, InodeT, RequestCont
 
 from stoker.api.objects import DIRECTORY, Entry
 from stoker.catalog.names import MAX_NAME
-from stoker.fuse_sidecar.filesystem import IO_SIZE, STATFS_BLOCK, VALID_SECONDS, FileSystem, errno_for, mode_of
+from stoker.fuse_sidecar.engines.containment import contained
+from stoker.fuse_sidecar.engines.libfuse_writable import WritableOperations
+from stoker.fuse_sidecar.filesystem import IO_SIZE, STATFS_BLOCK, VALID_SECONDS, FileSystem, mode_of
 from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.nodes import Node
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from stoker.fuse_sidecar.writable import WritableFileSystem
 
 _NODES = 1 << 32
 """pyfuse3 passes `readdir` only the handle, so that holds the node as well."""
@@ -25,24 +23,12 @@ _MAX_TASKS = 1024
 """Each request that waits for the store occupies one, and hits must not queue behind them."""
 
 
-async def serve(fs: FileSystem, keeper: KeeperLink) -> None:
+async def serve(fs: FileSystem | WritableFileSystem, keeper: KeeperLink) -> None:
     """Returns when the file system is unmounted."""
     pyfuse3.asyncio.enable()
-    pyfuse3.init(Operations(fs), f"/dev/fd/{os.dup(keeper.device.fd)}", set())
+    operations = Operations(fs) if isinstance(fs, FileSystem) else WritableOperations(fs)
+    pyfuse3.init(operations, f"/dev/fd/{os.dup(keeper.device.fd)}", set())
     await pyfuse3.main(max_tasks=_MAX_TASKS)
-
-
-def _contained(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Any exception but `FUSEError` would end pyfuse3's main loop."""
-
-    @functools.wraps(handler)
-    async def contained(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return await handler(*args, **kwargs)
-        except Exception as error:
-            raise pyfuse3.FUSEError(errno_for(error, handler.__name__.upper())) from None
-
-    return contained
 
 
 class Operations(pyfuse3.Operations):
@@ -64,7 +50,7 @@ class Operations(pyfuse3.Operations):
         attributes.entry_timeout, attributes.attr_timeout = self._fs.name_seconds, VALID_SECONDS
         return attributes
 
-    @_contained
+    @contained
     async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
         if found := await self._fs.lookup(parent_inode, name):
             return self._attributes(*found)
@@ -76,28 +62,28 @@ class Operations(pyfuse3.Operations):
         for node_id, lookups in inode_list:
             self._fs.files.forget(node_id, lookups)
 
-    @_contained
+    @contained
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
         return self._attributes(inode, self._fs.nodes[inode])
 
-    @_contained
+    @contained
     async def open(self, inode: InodeT, flags: pyfuse3.FlagT, ctx: RequestContext) -> pyfuse3.FileInfo:
         handle = next(self._handles)
         await self._fs.files.open(inode, handle)
         return pyfuse3.FileInfo(fh=FileHandleT(handle), keep_cache=True)
 
-    @_contained
+    @contained
     async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
         return await self._fs.files.read(fh, off, size)  # type: ignore[return-value]  # any buffer will do
 
-    @_contained
+    @contained
     async def release(self, fh: FileHandleT) -> None:
         self._fs.files.release(fh)
 
     async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
         return FileHandleT(next(self._handles) % _NODES * _NODES + inode)
 
-    @_contained
+    @contained
     async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
         for offset, (node_id, entry) in enumerate(await self._fs.list_dir(fh % _NODES, fh, start_id), start_id + 1):
             attributes = self._attributes(node_id or fh % _NODES, entry)
@@ -108,7 +94,7 @@ class Operations(pyfuse3.Operations):
     async def releasedir(self, fh: FileHandleT) -> None:
         pass
 
-    @_contained
+    @contained
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         data = pyfuse3.StatvfsData()
         data.f_blocks, data.f_files = self._fs.usage()
@@ -116,7 +102,7 @@ class Operations(pyfuse3.Operations):
         data.f_namemax = MAX_NAME
         return data
 
-    @_contained
+    @contained
     async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
         return await self._fs.attribute(inode, name)
 
