@@ -1,4 +1,4 @@
-"""The annotation by which a pod asks for Datasets: `NAME[@SNAPSHOT]:/PATH`, separated by commas or lines."""
+"""The annotation by which a pod asks for Datasets: `NAME[@SNAPSHOT]:/PATH[:ro]`, separated by commas or lines."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ class DatasetMount:
     dataset: str
     path: PurePosixPath
     snapshot: str = ""
+    read_only: bool = False
 
     @property
     def view(self) -> str:
@@ -42,6 +43,8 @@ def parse_mounts(text: str) -> list[DatasetMount]:
 def _parse_entry(entry: str) -> DatasetMount:
     name, *paths = (part.strip() for part in entry.split(":"))
     shown = repr(entry[:80])
+    if read_only := paths[1:] == ["ro"]:
+        paths.pop()
     if len(paths) != 1:
         raise BadInput(f"{shown} is not NAME:/PATH: write it like {_EXAMPLE}, with commas between Datasets")
     if "/" in name:
@@ -53,4 +56,4 @@ def _parse_entry(entry: str) -> DatasetMount:
         raise BadInput(f"{shown} needs an absolute path below / without '..', like {dataset}:/data")
     if len(path) > MAX_PATH:
         raise BadInput(f"the path of {dataset} is longer than {MAX_PATH} characters")
-    return DatasetMount(dataset, PurePosixPath("/", *parts), checked_snapshot(snapshot) if at else "")
+    return DatasetMount(dataset, PurePosixPath("/", *parts), checked_snapshot(snapshot) if at else "", read_only)

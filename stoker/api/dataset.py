@@ -29,6 +29,13 @@ class SecretRef(Model):
 
 
 class Source(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rule(
+            "!has(self.writable) || !self.writable || self.uri.trim().matches('^(s3|oss|gs|az)://')",
+            "only an s3, oss, gs or az source can be writable",
+        )
+    )
+
     uri: str = Field(
         max_length=2048,
         json_schema_extra=rule(
@@ -55,6 +62,8 @@ class Source(Model):
     """The store's URL where it is not the scheme's public service, such as http://minio.storage:9000."""
     secret_ref: SecretRef | None = None
     """Credentials under their usual names, such as AWS_ACCESS_KEY_ID. Without them, requests are anonymous."""
+    writable: bool | None = None
+    """Whether the pods of this namespace may change it. The Dataset is then Live, whatever `consistency` says."""
 
 
 class Cache(Model):
@@ -70,6 +79,7 @@ class Cache(Model):
     """Empty the cache this long after its last use, such as 12h or 7d; at least 1m."""
 
 
+_IS_WRITABLE = "self.sources.exists(each, has(each.writable) && each.writable)"
 _IS_OWN = f"!self.sources.exists(each, each.uri.trim().startsWith('{SHARED}'))"
 
 
@@ -87,6 +97,11 @@ class DatasetSpec(Model):
                 " && !has(self.pinnedSnapshots) && !has(self.sharedWith))",
                 f"the owner of a shared Dataset decides its settings: beside a {SHARED} source, give only hostMount",
             ),
+            rule(
+                f"!has(self.writeBack) || !self.writeBack || {_IS_WRITABLE}",
+                "writeBack needs a source with writable: true",
+            ),
+            rule(f"!has(self.pinnedSnapshots) || !{_IS_WRITABLE}", "a writable Dataset has no snapshots to pin"),
         )
     )
 
@@ -118,6 +133,9 @@ class DatasetSpec(Model):
     OnCreate also makes a PreloadJob, once. Never caches only what is read."""
     cache: Cache | None = None
     """How the data is kept."""
+    write_back: bool | None = None
+    """Let closing a file return once it is safe on the node's disk. Until it is uploaded, only that mount sees it, and
+    losing the node loses it. fsync still waits for the store."""
     shared_with: Namespaces = Field(default_factory=list)
     """The namespaces, such as team-b or team-*, that may read it through a Dataset whose source is
     dataset://NAMESPACE/NAME. They use this Dataset's cache, and never see its credentials."""
@@ -173,6 +191,8 @@ class DatasetStatus(Status):
     """The bytes cached by their first owners, so each counts once."""
     cached: str | None = None
     """`cachedBytes` as a percentage of `totalBytes`, rounded down."""
+    pending_bytes: int | None = None
+    """Of files that were closed, and that the store does not have yet."""
     nodes: list[Holder] | None = None
     """The 32 nodes that hold the most of it. New pods prefer them."""
     pods: list[str] | None = None

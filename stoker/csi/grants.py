@@ -1,5 +1,6 @@
 """What a volume is to show, and which of the node's workers has it."""
 
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +18,13 @@ class Grant(NamedTuple):
     worker_socket: Path
     attached: Attached
 
+    @property
+    def mount(self) -> str:
+        """The id of a writable mount; empty for one that is not."""
+        return self.attach.mount * self.attached.writable
 
-async def grant(request: VolumeRequest, node: Node, cluster: Cluster) -> Grant:
+
+async def grant(request: VolumeRequest, node: Node, cluster: Cluster, may_write: bool) -> Grant:
     # A mount that names its snapshot must not decide that of its job's other mounts.
     job = "" if request.snapshot else await job_of(cluster.metadata, request.namespace, request.pod, request.pod_uid)
     attach = Attach(
@@ -26,6 +32,7 @@ async def grant(request: VolumeRequest, node: Node, cluster: Cluster) -> Grant:
         snapshot=request.snapshot,
         job=job,
         reader=f"{request.namespace}/{request.pod}",
+        mount=secrets.token_hex(16) * may_write,
     )
     try:
         return Grant(attach, *await node.find_worker(attach))

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from stoker.api.errors import Unavailable
+from stoker.api.errors import StokerError, Unavailable
 from stoker.csi.cluster import Cluster
 from stoker.csi.grants import grant
 from stoker.csi.host_mounts import HostMounts
@@ -17,9 +17,13 @@ from stoker.csi.shares import Shares
 from stoker.csi.volume_request import VolumeRequest
 from stoker.csi.volumes import Volumes
 from stoker.protocol.process import until_first
+from stoker.protocol.worker_client import drain
+from stoker.protocol.worker_messages import Drain
 
 log = logging.getLogger(__name__)
 
+DRAIN_SECONDS = 80
+"""kubelet gives a call two minutes."""
 _LOOK_SECONDS = 1
 
 
@@ -36,11 +40,22 @@ class Plugin:
         if request.role:
             await self._volumes.publish(request)
         elif not self._shares.is_mounted_at(request.target):  # a repeat must not depend on the worker or the API
-            await self._shares.publish(request.target, await grant(request, self._node, self._cluster))
+            granted = await grant(request, self._node, self._cluster, may_write=not request.read_only)
+            await self._shares.publish(request.target, granted)
 
     async def unpublish(self, target: Path) -> None:
+        """A pod stays while its files are being uploaded, so that its node is not taken away before they are."""
+        share = self._shares.at(target)
+        record = share.record if share else self._volumes.data_at(target)
         if not self._shares.unpublish(target):
             await self._volumes.unpublish(target)
+        if record and record.mount:
+            request = Drain(record.dataset, record.mount, DRAIN_SECONDS, ended=not share or share.ended)
+            try:
+                if left := await drain(Path(record.worker_socket), request):
+                    log.warning("%s is unmounted, and its worker goes on trying: %s", record.dataset, left)
+            except StokerError as error:
+                log.warning("Cannot wait for the uploads of %s: %s", record.dataset, error)
 
     async def run(self) -> None:
         await until_first(MemoryTiers(self._node).run(), self._host_mounts.run())

@@ -27,6 +27,8 @@ class MountRecord(msgspec.Struct, kw_only=True, rename="camel"):
     cache_dirs: list[str]
     """As paths on the node."""
     targets: dict[VolumeRole, str] = {}
+    mount: str = ""
+    """Its id, if it is writable."""
 
 
 class User(msgspec.Struct):
@@ -45,6 +47,7 @@ class ShareRecord(msgspec.Struct, kw_only=True, rename="camel"):
     worker_socket: str
     cache_dirs: list[str]
     targets: dict[str, User] = {}
+    mount: str = ""
     on_host: bool = False
     """Whether it has been mounted for the node itself, whose users may go on after it is unmounted."""
 

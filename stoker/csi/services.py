@@ -38,7 +38,7 @@ def csi_services(plugin: Plugin, node_name: str, pods_dir: Path) -> list[grpc.Ge
         return Path(path)
 
     async def publish(request: csi.NodePublishVolumeRequest) -> Message:
-        await plugin.publish(parse_request(request.volume_context, target(request.target_path)))
+        await plugin.publish(parse_request(request.volume_context, target(request.target_path), request.readonly))
         return csi.Empty()
 
     async def unpublish(request: csi.NodeUnpublishVolumeRequest) -> Message:

@@ -46,7 +46,7 @@ class Share:
         if other:
             bind(other, target)
         else:
-            await self.keeper.mount(target, allow_other=True)
+            await self.keeper.mount(target, allow_other=True, anyone_writes=True)
             self._listen()
         self._hold(str(target))
 
@@ -77,7 +77,10 @@ class Share:
         self.keeper.listen()
 
     def _attach(self, user: User) -> Attach:
-        return Attach(dataset=self.record.dataset, snapshot=self.record.snapshot, job=user.job, reader=user.reader)
+        record = self.record
+        return Attach(
+            dataset=record.dataset, snapshot=record.snapshot, job=user.job, reader=user.reader, mount=record.mount
+        )
 
     def _hold(self, path: str) -> None:
         async def for_ever(attach: Attach) -> None:

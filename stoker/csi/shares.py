@@ -94,8 +94,11 @@ class Shares:
             snapshot=grant.attached.snapshot,
             worker_socket=str(grant.worker_socket),
             cache_dirs=grant.attached.cache_dirs,
+            mount=grant.mount,
         )
-        for share in [share for share in self._shares if _shows(share.record) == _shows(wanted)]:
+        # A reader of what others write must see nothing older than its pod, and a running mount remembers names.
+        may_join = grant.mount or not grant.attached.is_written
+        for share in [share for share in self._shares if may_join and _shows(share.record) == _shows(wanted)]:
             if not share.ended and not share.keeper.held:
                 await self.is_served(share)  # if it went down together with the last plugin, nobody will bring it
             other = next(filter(is_mounted, map(Path, share.record.targets)), None)
@@ -126,4 +129,4 @@ class Shares:
 
 def _shows(record: ShareRecord) -> tuple[object, ...]:
     """The cache's folders tell a Dataset from an earlier one of the same name."""
-    return record.dataset, record.snapshot, record.worker_socket, record.cache_dirs
+    return record.dataset, record.snapshot, record.worker_socket, record.cache_dirs, bool(record.mount)

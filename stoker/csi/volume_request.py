@@ -28,6 +28,7 @@ class VolumeRequest:
     role: VolumeRole | None
     """None for a volume that the node's shared server is to serve."""
     target: Path
+    read_only: bool = True
 
     @property
     def key(self) -> str:
@@ -35,7 +36,7 @@ class VolumeRequest:
         return f"{self.pod_uid}_{self.dataset}" + (f"@{self.snapshot}" if self.snapshot else "")
 
 
-def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
+def parse_request(context: Mapping[str, str], target: Path, read_only: bool = True) -> VolumeRequest:
     known = (DATASET_ATTRIBUTE, ROLE_ATTRIBUTE, SNAPSHOT_ATTRIBUTE)
     if unknown := sorted(key for key in context if key not in known and not key.startswith(_KUBELET)):
         raise BadInput(f"{unknown[0][:80]!r} is not a volume attribute: they are {', '.join(known)}")
@@ -57,4 +58,5 @@ def parse_request(context: Mapping[str, str], target: Path) -> VolumeRequest:
         snapshot=checked_snapshot(context[SNAPSHOT_ATTRIBUTE].strip()) if SNAPSHOT_ATTRIBUTE in context else "",
         role=role,
         target=target,
+        read_only=read_only,
     )

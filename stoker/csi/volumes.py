@@ -62,6 +62,8 @@ class Volumes:
             record = self._records.get(key) or await self._new_record(request)
             if record.targets.setdefault(request.role, str(target)) != str(target):
                 raise BadInput(f"the pod already has a {request.role} volume for Dataset {request.dataset}")
+            if request.role is VolumeRole.DATA and request.read_only:
+                record.mount = ""
             self._disk.save(key, record)
             self._disk.control_dir(key).mkdir(exist_ok=True)
             self._records[key] = record
@@ -73,6 +75,9 @@ class Volumes:
                 raise
         log.info("Published the %s volume of %s for %s", request.role, record.dataset, record.reader)
 
+    def data_at(self, target: Path) -> MountRecord | None:
+        return next((each for each in self._records.values() if each.targets.get(VolumeRole.DATA) == str(target)), None)
+
     async def unpublish(self, target: Path) -> None:
         key = next((key for key, record in self._records.items() if str(target) in record.targets.values()), None)
         if key is None:
@@ -82,7 +87,8 @@ class Volumes:
             self._withdraw(key, target)
 
     async def _new_record(self, request: VolumeRequest) -> MountRecord:
-        attach, socket, attached = await grant(request, self._node, self._cluster)
+        # The control volume is always read-only, and may come first.
+        attach, socket, attached = granted = await grant(request, self._node, self._cluster, may_write=True)
         return MountRecord(
             dataset=attach.dataset,
             snapshot=attached.snapshot,
@@ -90,11 +96,14 @@ class Volumes:
             reader=attach.reader,
             worker_socket=str(socket),
             cache_dirs=list(attached.cache_dirs),
+            mount=granted.mount,
         )
 
     def _new_keeper(self, key: str) -> Keeper:
         record = self._records[key]
-        attach = Attach(dataset=record.dataset, snapshot=record.snapshot, job=record.job, reader=record.reader)
+        attach = Attach(
+            dataset=record.dataset, snapshot=record.snapshot, job=record.job, reader=record.reader, mount=record.mount
+        )
         return Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach)
 
     async def _mount_data(self, key: str, target: Path) -> None:
@@ -104,7 +113,7 @@ class Volumes:
         unmount(target)
         target.mkdir(exist_ok=True)
         keeper = self._keepers[key] = self._new_keeper(key)
-        await keeper.mount(target, allow_other=True)
+        await keeper.mount(target, allow_other=True, anyone_writes=True)
         keeper.listen()
 
     async def _bind_control(self, key: str, target: Path) -> None:

@@ -2,7 +2,9 @@
 
 from hashlib import sha256
 
+from stoker.api.dataset import origin_of
 from stoker.api.names import API_VERSION
+from stoker.api.quantities import format_size
 from stoker.api.resource import Manifest
 from stoker.operator.status import MAX_MESSAGE
 
@@ -30,13 +32,15 @@ def status_events(resource: Manifest, before: Manifest, after: Manifest, now: st
 
 
 def deletion_events(dataset: Manifest, now: str) -> list[Manifest]:
-    status = dataset.get("status", {})
-    if not (count := status.get("podCount")):
-        return []
-    message = (
-        f"its cache is freed, and reads will fail in the {count} pods that still use it: {', '.join(status['pods'])}"
-    )
-    return [_event(dataset, "DeletedInUse", message, now)]
+    status, events = dataset.get("status", {}), []
+    if count := status.get("podCount"):
+        pods = ", ".join(status["pods"])
+        message = f"its cache is freed, and reads will fail in the {count} pods that still use it: {pods}"
+        events.append(_event(dataset, "DeletedInUse", message, now))
+    if (pending := status.get("pendingBytes")) and not origin_of(dataset):
+        message = f"the store lacks {format_size(pending)}: workers go on uploading, and then log what is left"
+        events.append(_event(dataset, "DeletedWithPending", message, now))
+    return events
 
 
 def _event(resource: Manifest, reason: str, message: str, now: str, normal: bool = False) -> Manifest:

@@ -34,7 +34,8 @@ def inject(pod: Manifest, installation: Installation) -> Manifest:
     spec: Manifest = copy.deepcopy(pod["spec"])
 
     earlier = {volume["name"] for volume in spec.get("volumes", []) if _is_injected(volume)}
-    volumes = [_volume(role, index, view) for index, view in enumerate(views) for role in VolumeRole]
+    written = {mount.view for mount in mounts if not mount.read_only}
+    volumes = [_volume(role, index, view, view in written) for index, view in enumerate(views) for role in VolumeRole]
     for volume in spec.get("volumes", []):
         if volume["name"] not in earlier and any(volume["name"] == ours["name"] for ours in volumes):
             raise BadInput(f"the pod has a volume named {volume['name']!r}, which Stoker needs: rename it")
@@ -51,7 +52,7 @@ def inject(pod: Manifest, installation: Installation) -> Manifest:
             raise BadInput(f"the pod has a container named {SIDECAR!r}, which Stoker needs: rename it")
         its_mounts = mounts if container["name"] in chosen else []
         _check_free(container, its_mounts, earlier)
-        added = [_mount(VolumeRole.DATA, views.index(mount.view), mount.path) for mount in its_mounts]
+        added = [_mount(VolumeRole.DATA, views.index(mount.view), mount.path, mount.read_only) for mount in its_mounts]
         if added or "volumeMounts" in container:
             container["volumeMounts"] = _replaced(container.get("volumeMounts", []), earlier, added)
 
@@ -109,16 +110,18 @@ def _volume_name(role: VolumeRole, index: int) -> str:
     return f"stoker-{role}-{index}"
 
 
-def _volume(role: VolumeRole, index: int, view: str) -> Manifest:
-    return {"name": _volume_name(role, index), "csi": csi_source(view, role)}
+def _volume(role: VolumeRole, index: int, view: str, is_written: bool) -> Manifest:
+    """The node plugin mounts it read-only all the same, unless the Dataset is writable."""
+    csi = csi_source(view, role) | {"readOnly": role is VolumeRole.CONTROL or not is_written}
+    return {"name": _volume_name(role, index), "csi": csi}
 
 
 def csi_source(view: str, role: VolumeRole | None = None) -> Manifest:
     dataset, _, snapshot = view.partition("@")
     attributes = {DATASET_ATTRIBUTE: dataset, ROLE_ATTRIBUTE: role, SNAPSHOT_ATTRIBUTE: snapshot}
     given = {key: str(value) for key, value in attributes.items() if value}
-    return {"driver": CSI_DRIVER, "readOnly": True, "volumeAttributes": given}
+    return {"driver": CSI_DRIVER, "volumeAttributes": given}
 
 
-def _mount(role: VolumeRole, index: int, path: PurePosixPath) -> Manifest:
-    return {"name": _volume_name(role, index), "mountPath": str(path), "readOnly": True}
+def _mount(role: VolumeRole, index: int, path: PurePosixPath, read_only: bool = True) -> Manifest:
+    return {"name": _volume_name(role, index), "mountPath": str(path)} | ({"readOnly": True} if read_only else {})

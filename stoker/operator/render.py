@@ -88,11 +88,18 @@ def dataset_config(dataset: Manifest, spec: DatasetSpec, credentials: list[dict[
         name="{namespace}/{name}".format_map(dataset["metadata"]),
         uid=dataset["metadata"]["uid"],
         sources=tuple(
-            SourceConfig(uri=source.uri, path=source.path, endpoint=source.endpoint, credentials=values)
+            SourceConfig(
+                uri=source.uri,
+                path=source.path,
+                endpoint=source.endpoint,
+                credentials=values,
+                writable=bool(source.writable),
+            )
             for source, values in zip(spec.sources, credentials, strict=True)
         ),
         generation=source_generation(spec),
-        consistency=spec.consistency,
+        consistency="Live" if any(source.writable for source in spec.sources) else spec.consistency,
+        write_back=bool(spec.write_back),
         refresh=parse_duration(spec.refresh) if spec.refresh else 0.0,
         pinned_snapshots=tuple(spec.pinned_snapshots),
         preload="Never" if spec.preload == "Never" else "OnFirstRead",

@@ -77,6 +77,8 @@ def dataset_status(state: DatasetState, runtimes: Mapping[str, Workers], now: st
             f"the cache, or the Dataset's quota, is full on {', '.join(full[:3])}: the rest is read from the source"
         )
         warnings.append(Problem(reason="CacheFull", message=message))
+    if failing := next((f"on {node}: {each.upload_problem}" for node, each in reports if each.upload_problem), None):
+        warnings.append(Problem(reason="UploadFailing", message=f"a closed file is being tried again {failing}"))
     pods = _pods(state, runtimes)
 
     measured = _first_serving(state, runtimes, [each.message for each in warnings], now)
@@ -88,6 +90,7 @@ def dataset_status(state: DatasetState, runtimes: Mapping[str, Workers], now: st
             "lost_snapshots": sorted(lost)[-LOST_SHOWN:] or None,
             "preload_job": previous.get("preloadJob", state.preload_job),
             "nodes": [Holder(name=node, cached_bytes=size) for node, size in holders] or None,
+            "pending_bytes": sum(report.pending_bytes for _, report in reports) or None,
             "pods": pods[:NAMES_SHOWN] or None,
             "pod_count": len(pods) or None,
         }

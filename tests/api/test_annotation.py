@@ -37,7 +37,7 @@ def test_paths_that_only_start_alike_do_not_overlap():
     [
         (" ,\n", "no Dataset is named"),
         ("imagenet", "is not NAME:/PATH"),
-        ("imagenet:/data:ro", "is not NAME:/PATH"),
+        ("imagenet:/data:rx", "is not NAME:/PATH"),
         ("a:/a b:/b", "with commas between"),
         ("ImageNet:/data", "not a Dataset name"),
         ("imagenet@:/data", "not a snapshot's id"),

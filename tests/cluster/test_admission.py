@@ -93,6 +93,8 @@ def test_a_mistaken_policy_is_refused_when_applied(team, make, spec, message):
         ({"sources": [{"uri": "dataset://b"}]}, "dataset://NAMESPACE/NAME"),
         ({"sources": [{"uri": "simplecache::s3://a"}]}, "write it like s3://"),
         ({"runtimes": ["a", "a"]}, "named twice"),
+        ({"sources": [{"uri": "https://host/a", "writable": True}]}, "can be writable"),
+        ({"writeBack": True}, "needs a source with writable"),
     ],
 )
 def test_a_mistaken_source_or_runtime_is_refused_when_applied(team, spec, message):

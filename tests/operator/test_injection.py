@@ -15,7 +15,6 @@ def seen_by(spec, name):
     volumes = {each["name"]: each["csi"]["volumeAttributes"] for each in spec["volumes"] if "csi" in each}
     (container,) = (each for each in spec["initContainers"] + spec["containers"] if each["name"] == name)
     mounts = [mount for mount in container["volumeMounts"] if mount["name"] in volumes]
-    assert all(mount["readOnly"] for mount in mounts)
     return {mount["mountPath"]: "{role} of {dataset}".format_map(volumes[mount["name"]]) for mount in mounts}
 
 
@@ -29,6 +28,12 @@ def test_containers_get_the_data_and_only_the_sidecar_the_control_volumes():
     sidecar = spec["initContainers"][0]
     assert sidecar["command"][-3:] == ["supervise", "/stoker/a", "/stoker/b"]
     assert (sidecar["restartPolicy"], sidecar["resources"]) == ("Always", INSTALLATION.sidecar_resources)
+
+
+def test_a_volume_is_read_only_if_all_its_entries_say_so():
+    spec = injected("a:/x:ro, b:/y : ro, b:/z")
+    assert [each["csi"]["readOnly"] for each in spec["volumes"]] == [True, True, False, True]
+    assert [each.get("readOnly") for each in spec["containers"][0]["volumeMounts"]] == [True, True, None]
 
 
 def test_two_snapshots_of_one_dataset_get_volumes_of_their_own():

@@ -89,9 +89,16 @@ spec:
                       type: object
                       description: Credentials under their usual names, such as AWS_ACCESS_KEY_ID. Without them,
                         requests are anonymous.
+                    writable:
+                      type: boolean
+                      description: Whether the pods of this namespace may change it. The Dataset is then Live, whatever
+                        `consistency` says.
                   required:
                   - uri
                   type: object
+                  x-kubernetes-validations:
+                  - message: only an s3, oss, gs or az source can be writable
+                    rule: '!has(self.writable) || !self.writable || self.uri.trim().matches(''^(s3|oss|gs|az)://'')'
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -190,6 +197,10 @@ spec:
                     description: Empty the cache this long after its last use, such as 12h or 7d; at least 1m.
                 type: object
                 description: How the data is kept.
+              writeBack:
+                type: boolean
+                description: Let closing a file return once it is safe on the node's disk. Until it is uploaded,
+                  only that mount sees it, and losing the node loses it. fsync still waits for the store.
               sharedWith:
                 description: The namespaces, such as team-b or team-*, that may read it through a Dataset whose
                   source is dataset://NAMESPACE/NAME. They use this Dataset's cache, and never see its credentials.
@@ -215,6 +226,11 @@ spec:
               rule: '!self.sources.exists(each, each.uri.trim().startsWith(''dataset://'')) || (self.runtimes ==
                 [''default''] && self.consistency == ''Snapshot'' && self.preload == ''OnFirstRead'' && !has(self.refresh)
                 && !has(self.cache) && !has(self.pinnedSnapshots) && !has(self.sharedWith))'
+            - message: 'writeBack needs a source with writable: true'
+              rule: '!has(self.writeBack) || !self.writeBack || self.sources.exists(each, has(each.writable) &&
+                each.writable)'
+            - message: a writable Dataset has no snapshots to pin
+              rule: '!has(self.pinnedSnapshots) || !self.sources.exists(each, has(each.writable) && each.writable)'
             description: Where the data is, and how to cache it.
           status:
             properties:
@@ -292,6 +308,10 @@ spec:
               cached:
                 type: string
                 description: '`cachedBytes` as a percentage of `totalBytes`, rounded down.'
+              pendingBytes:
+                type: integer
+                description: Of files that were closed, and that the store does not have yet.
+                format: int64
               nodes:
                 items:
                   properties:

@@ -13,6 +13,8 @@ spec:
     - expression: "!has(oldObject.status) || !has(oldObject.status.pods)"
       message: pods still use this Dataset, and their reads will fail
       messageExpression: "'reads will fail in the pods that still use it: ' + oldObject.status.pods.join(', ')"
+    - expression: "!has(oldObject.status) || !has(oldObject.status.pendingBytes)"
+      message: the store still lacks closed files; workers go on uploading for ten minutes, and then log what is left
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -30,6 +30,8 @@ spec:
     spec:
       serviceAccountName: stoker-node-plugin
       enableServiceLinks: false
+      # The kernel names a caller only if the mounter can see it. That tells a writer's close from its child's.
+      hostPID: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       # It exits at once when it is being replaced. After an uninstall it stays, as only it can unmount its volumes.
       terminationGracePeriodSeconds: {{ int .Values.nodePlugin.lingerSeconds }}

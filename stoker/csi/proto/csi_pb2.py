@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1astoker/csi/proto/csi.proto\x12\x06\x63si.v1\"\x07\n\x05\x45mpty\"=\n\x15GetPluginInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0evendor_version\x18\x02 \x01(\t\"&\n\x13NodeGetInfoResponse\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"\xb2\x01\n\x18NodePublishVolumeRequest\x12\x13\n\x0btarget_path\x18\x04 \x01(\t\x12K\n\x0evolume_context\x18\x08 \x03(\x0b\x32\x33.csi.v1.NodePublishVolumeRequest.VolumeContextEntry\x1a\x34\n\x12VolumeContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x1aNodeUnpublishVolumeRequest\x12\x13\n\x0btarget_path\x18\x02 \x01(\t2\xa7\x01\n\x08Identity\x12=\n\rGetPluginInfo\x12\r.csi.v1.Empty\x1a\x1d.csi.v1.GetPluginInfoResponse\x12\x35\n\x15GetPluginCapabilities\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty\x12%\n\x05Probe\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty2\x86\x02\n\x04Node\x12\x39\n\x0bNodeGetInfo\x12\r.csi.v1.Empty\x1a\x1b.csi.v1.NodeGetInfoResponse\x12\x33\n\x13NodeGetCapabilities\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty\x12\x44\n\x11NodePublishVolume\x12 .csi.v1.NodePublishVolumeRequest\x1a\r.csi.v1.Empty\x12H\n\x13NodeUnpublishVolume\x12\".csi.v1.NodeUnpublishVolumeRequest\x1a\r.csi.v1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1astoker/csi/proto/csi.proto\x12\x06\x63si.v1\"\x07\n\x05\x45mpty\"=\n\x15GetPluginInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0evendor_version\x18\x02 \x01(\t\"&\n\x13NodeGetInfoResponse\x12\x0f\n\x07node_id\x18\x01 \x01(\t\"\xc4\x01\n\x18NodePublishVolumeRequest\x12\x13\n\x0btarget_path\x18\x04 \x01(\t\x12\x10\n\x08readonly\x18\x06 \x01(\x08\x12K\n\x0evolume_context\x18\x08 \x03(\x0b\x32\x33.csi.v1.NodePublishVolumeRequest.VolumeContextEntry\x1a\x34\n\x12VolumeContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x1aNodeUnpublishVolumeRequest\x12\x13\n\x0btarget_path\x18\x02 \x01(\t2\xa7\x01\n\x08Identity\x12=\n\rGetPluginInfo\x12\r.csi.v1.Empty\x1a\x1d.csi.v1.GetPluginInfoResponse\x12\x35\n\x15GetPluginCapabilities\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty\x12%\n\x05Probe\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty2\x86\x02\n\x04Node\x12\x39\n\x0bNodeGetInfo\x12\r.csi.v1.Empty\x1a\x1b.csi.v1.NodeGetInfoResponse\x12\x33\n\x13NodeGetCapabilities\x12\r.csi.v1.Empty\x1a\r.csi.v1.Empty\x12\x44\n\x11NodePublishVolume\x12 .csi.v1.NodePublishVolumeRequest\x1a\r.csi.v1.Empty\x12H\n\x13NodeUnpublishVolume\x12\".csi.v1.NodeUnpublishVolumeRequest\x1a\r.csi.v1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,13 +40,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODEGETINFORESPONSE']._serialized_start=110
   _globals['_NODEGETINFORESPONSE']._serialized_end=148
   _globals['_NODEPUBLISHVOLUMEREQUEST']._serialized_start=151
-  _globals['_NODEPUBLISHVOLUMEREQUEST']._serialized_end=329
-  _globals['_NODEPUBLISHVOLUMEREQUEST_VOLUMECONTEXTENTRY']._serialized_start=277
-  _globals['_NODEPUBLISHVOLUMEREQUEST_VOLUMECONTEXTENTRY']._serialized_end=329
-  _globals['_NODEUNPUBLISHVOLUMEREQUEST']._serialized_start=331
-  _globals['_NODEUNPUBLISHVOLUMEREQUEST']._serialized_end=380
-  _globals['_IDENTITY']._serialized_start=383
-  _globals['_IDENTITY']._serialized_end=550
-  _globals['_NODE']._serialized_start=553
-  _globals['_NODE']._serialized_end=815
+  _globals['_NODEPUBLISHVOLUMEREQUEST']._serialized_end=347
+  _globals['_NODEPUBLISHVOLUMEREQUEST_VOLUMECONTEXTENTRY']._serialized_start=295
+  _globals['_NODEPUBLISHVOLUMEREQUEST_VOLUMECONTEXTENTRY']._serialized_end=347
+  _globals['_NODEUNPUBLISHVOLUMEREQUEST']._serialized_start=349
+  _globals['_NODEUNPUBLISHVOLUMEREQUEST']._serialized_end=398
+  _globals['_IDENTITY']._serialized_start=401
+  _globals['_IDENTITY']._serialized_end=568
+  _globals['_NODE']._serialized_start=571
+  _globals['_NODE']._serialized_end=833
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ class NodeGetInfoResponse(_message.Message):
     def __init__(self, node_id: _Optional[str] = ...) -> None: ...
 
 class NodePublishVolumeRequest(_message.Message):
-    __slots__ = ("target_path", "volume_context")
+    __slots__ = ("target_path", "readonly", "volume_context")
     class VolumeContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,10 +34,12 @@ class NodePublishVolumeRequest(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     TARGET_PATH_FIELD_NUMBER: _ClassVar[int]
+    READONLY_FIELD_NUMBER: _ClassVar[int]
     VOLUME_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     target_path: str
+    readonly: bool
     volume_context: _containers.ScalarMap[str, str]
-    def __init__(self, target_path: _Optional[str] = ..., volume_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, target_path: _Optional[str] = ..., readonly: _Optional[bool] = ..., volume_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class NodeUnpublishVolumeRequest(_message.Message):
     __slots__ = ("target_path",)
