@@ -9,16 +9,19 @@ export NO_GCE_CHECK := true
 export GCSFS_NO_TELEMETRY := 1
 export MINIO_UPDATE := off
 
-.PHONY: help demo test lint bench crds e2e e2e-kind minio
+.PHONY: help demo test test-libraries lint bench crds e2e e2e-kind minio
 
 help: ## List these commands
-	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: .venv-demo/installed ## Train with and without Stoker on one machine; needs only Python 3.11+ and FUSE
 	.venv-demo/bin/python -m benchmarks.demo
 
 test: .venv/installed minio ## Install what is missing and run every test that needs no cluster; ARGS go to pytest
-	$(VENV)/pytest --ignore tests/cluster --numprocesses 3 --dist worksteal $(ARGS)
+	$(VENV)/pytest --ignore tests/cluster --ignore tests/libraries --numprocesses 3 --dist worksteal $(ARGS)
+
+test-libraries: .venv/installed .venv-libraries/installed minio ## Save and load with real ML libraries; downloads PyTorch; needs rsync
+	$(VENV)/pytest tests/libraries $(ARGS)
 
 lint: .venv/installed ## Check style, formatting, types and the direction of imports
 	$(VENV)/ruff check
@@ -47,6 +50,11 @@ minio:
 
 .venv/installed: pyproject.toml | .venv/bin/pip
 	scripts/install_for_development.sh
+	@touch $@
+
+# Apart, since some of them pin other versions of what Stoker uses.
+.venv-libraries/installed: tests/libraries/requirements.txt | .venv-libraries/bin/pip
+	.venv-libraries/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 .venv-demo/installed: pyproject.toml $(shell find stoker -name '*.py') | .venv-demo/bin/pip

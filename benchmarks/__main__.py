@@ -15,7 +15,20 @@ from benchmarks.failure import RunFailed
 from benchmarks.machine import describe_machine, prepare_for_mounts, tidy_exit
 from benchmarks.options import Options, add_options
 from benchmarks.report import Report, Result
-from benchmarks.suites import control, epochs, eviction, hits, members, model, order, peer, sidecar, spread, start
+from benchmarks.suites import (
+    control,
+    epochs,
+    eviction,
+    hits,
+    members,
+    model,
+    order,
+    peer,
+    sidecar,
+    spread,
+    start,
+    writes,
+)
 
 PROGRAM = "python -m benchmarks"
 ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {
@@ -28,6 +41,7 @@ ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {
     "spread": spread.run,
     "members": members.run,
     "peer": peer.run,
+    "writes": writes.run,
 }
 SUITES = ON_THIS_MACHINE | {"sidecar": sidecar.run, "control": control.run}
 

@@ -22,6 +22,7 @@ class Options:
     cache_files: int
     model_size: int
     peer_size: int
+    written_files: int
     datasets: int
     pods: int
     quiet_seconds: int
@@ -48,16 +49,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--random-reads", 200_000, "hits, sidecar: reads of 4 KiB in a pass"),
         ("--order-files", 10_000, "order: images"),
         ("--cache-files", 6_000, "eviction, spread, members: images"),
+        ("--written-files", 500, "writes: small files"),
         ("--datasets", 200, "control: Datasets"),
         ("--pods", 2_000, "control: unrelated pod objects"),
         ("--quiet-seconds", 60, "control: how long writes are counted"),
-        ("--rounds", 6, "hits, sidecar, start, peer, control: repetitions"),
+        ("--rounds", 6, "hits, sidecar, start, peer, writes, control: repetitions"),
         ("--delay-ms", round(DELAY * 1000), "how late the store answers"),
     ):
         parser.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (%(default)s)")
     for flag, size, meaning in (
         ("--large-size", "130Mi", "hits, sidecar: of a large file"),
-        ("--model-size", "2Gi", "model: of the file"),
+        ("--model-size", "2Gi", "model, writes: of the file"),
         ("--peer-size", "1Gi", "peer: of the file"),
     ):
         parser.add_argument(flag, type=_size, default=size, metavar="SIZE", help=f"{meaning} (%(default)s)")

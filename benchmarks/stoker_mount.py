@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -27,6 +28,10 @@ _STOKER = [sys.executable, "-m", "stoker"]
 _START_TIMEOUT = 60
 _STOP_TIMEOUT = 20
 _LIFETIME = 3600
+
+
+class Store(Protocol):
+    def environment(self) -> dict[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def stoker_mount(store: SlowStore, scratch: Path, cache_size: int, engine: str =
 
 
 @contextmanager
-def mounted(store: SlowStore, home: Path, source: str, options: list[str]) -> Iterator[StokerMount]:
+def mounted(store: Store, home: Path, source: str, options: list[str]) -> Iterator[StokerMount]:
     path, cache, log = home / "mount", home / "cache", home / "log"
     path.mkdir()
     started = time.monotonic()
@@ -86,7 +91,7 @@ def _is_mounted(path: Path) -> bool:
     return any(entry.path == path for entry in mount_table())
 
 
-def start_stoker(store: SlowStore, arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
+def start_stoker(store: Store, arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
     with log.open("wb") as output:
         # In a session of its own, Ctrl-C reaches it only through us, after its readers have gone.
         return subprocess.Popen(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from benchmarks.programs import CHECKOUT
 
 TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
-TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi"
+TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi --written-files 5"
 
 pytestmark = pytest.mark.timeout(300)
 needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
@@ -173,3 +174,10 @@ def test_a_mistake_gets_one_line(scratch, arguments, cause):
     (line,) = errors.splitlines()
     assert code == 1
     assert cause in line
+
+
+@needs_fuse
+@pytest.mark.skipif(not all(map(shutil.which, ("minio", "rclone", "s3fs"))), reason="needs minio, rclone and s3fs")
+def test_writes_sets_each_figure_beside_its_peer(scratch):
+    rows = benchmark(scratch, "writes", rounds=1).values()
+    assert [min(sides(row)) > 0 for row in rows if row["peer"]] == [True] * 3

@@ -1,0 +1,70 @@
+"""A real MinIO on loopback, for the benchmarks that write."""
+
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.failure import RunFailed
+from benchmarks.programs import CHECKOUT, output_of
+from benchmarks.workers import wait_until
+
+BUCKET = "data"
+_KEY, _SECRET = "benchmark", "benchmark-secret"
+
+
+@dataclass(frozen=True)
+class MinIO:
+    endpoint: str
+    home: Path
+
+    def environment(self) -> dict[str, str]:
+        """For Stoker, s3fs-fuse and rclone, whose remote is `store:`. Nothing of the user's own settings."""
+        remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENDPOINT": self.endpoint, "ENV_AUTH": "true"}
+        return {
+            **{name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TMPDIR") if name in os.environ},
+            **{f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()},
+            "AWS_ACCESS_KEY_ID": _KEY,
+            "AWS_SECRET_ACCESS_KEY": _SECRET,
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "HOME": str(self.home),
+        }
+
+    def rclone(self, *arguments: str) -> str:
+        return output_of(["rclone", *arguments], environment=self.environment(), timeout=900)
+
+
+def program(name: str) -> str:
+    if not (path := shutil.which(name) or shutil.which(name, path=CHECKOUT / ".tools/bin")):
+        raise RunFailed(f"this needs the program {name}")
+    return path
+
+
+@contextmanager
+def minio(scratch: Path) -> Iterator[MinIO]:
+    program("rclone")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    store = MinIO("http://{}:{}".format(*address), scratch)
+    settings = {"MINIO_ROOT_USER": _KEY, "MINIO_ROOT_PASSWORD": _SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    command = [program("minio"), "server", "--quiet", "--address", store.endpoint.removeprefix("http://"), "minio"]
+    quiet = subprocess.DEVNULL
+
+    def listens() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(address) == 0
+
+    with subprocess.Popen(
+        command, cwd=scratch, env=store.environment() | settings, stdout=quiet, stderr=quiet
+    ) as server:
+        try:
+            wait_until(listens, "MinIO")
+            store.rclone("mkdir", f"store:{BUCKET}")
+            yield store
+        finally:
+            server.kill()
