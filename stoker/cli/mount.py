@@ -81,7 +81,7 @@ def mount(
     if worker:
         if cache_dir or cache_size or processes or refresh or write_back or not preload:
             raise BadInput(
-                "with --worker, the cache, processes, refresh, write-back and preloading are set in its file"
+                "with --worker, cache, processes, refresh, write-back and preload are set in the worker's file"
             )
         local = LocalMount(
             _resolved(worker), Attach(dataset=source.strip(), snapshot=shown, mount=mount_id), target, options

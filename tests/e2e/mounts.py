@@ -1,5 +1,6 @@
 """Running `stoker mount` as a user would."""
 
+import contextlib
 import json
 import os
 import platform
@@ -44,7 +45,11 @@ def epoch(folder, files, seed=0):
 
 
 def disk_use(folder):
-    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*"))
+    used = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
+            used += path.lstat().st_blocks * 512
+    return used
 
 
 class Mount:
