@@ -67,12 +67,9 @@ class Kube:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
 
-    async def get(self, ref: Ref) -> Manifest:
-        return await self._request("GET", ref.path)
-
     async def find(self, ref: Ref) -> Manifest | None:
         with suppress(Missing):
-            return await self.get(ref)
+            return await self._request("GET", ref.path)
         return None
 
     async def list(self, collection: Ref, selector: str = "") -> list[Manifest]:

@@ -197,7 +197,8 @@ class Drafts:
                         log.warning("an upload failed, and will be tried again: %s", self.problem)
 
         if node not in self._background:
-            self.problem = self.problem if self._background else ""
+            if not self._background:
+                self.problem = ""
             self._background[node] = spawn(persist())
 
     def _abort(self, work: Coroutine[Any, Any, None]) -> None:
