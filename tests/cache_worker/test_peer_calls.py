@@ -12,7 +12,7 @@ from stoker.protocol.channel import Parcel
 from stoker.protocol.config import Member
 from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.peer_messages import Extent, Free
-from tests.stores.minio import free_port
+from tests.ports import free_port
 
 CONTENT = os.urandom(1 << 20)
 SECRET = "known to both"

@@ -15,7 +15,7 @@ import pytest
 from stoker.fuse_sidecar.mounting import is_mounted, unmount
 from tests.e2e.mounts import MIB, Mount, data, needs_6_9, needs_root, stoker
 from tests.polling import until
-from tests.stores.minio import free_port
+from tests.ports import free_port
 from tests.stores.s3 import SECRET_KEY
 
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.mounts import STOKER, Mount, epoch, fill, stoker
 from tests.polling import until
-from tests.stores.minio import free_port
+from tests.ports import free_port
 
 FILE = """\ufeff# as an editor on Windows saves it
 name: {name}

@@ -23,7 +23,7 @@ from stoker.protocol.config import (
 )
 from tests.e2e.mounts import MIB, Mount
 from tests.polling import until
-from tests.stores.minio import free_port
+from tests.ports import free_port
 
 TOKEN = "status-token"
 

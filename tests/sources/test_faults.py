@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from stoker.api.errors import AccessDenied, StokerError, Unavailable, VersionGone
 from stoker.sources import rooted, transport
 from stoker.sources.registry import open_source
+from tests.ports import free_port
 from tests.sources.kinds import BUCKET_FAKES, FAKES, content, level, on
-from tests.stores.minio import free_port
 
 DATA = bytes(range(256)) * 400
 

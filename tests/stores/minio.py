@@ -8,7 +8,6 @@ with MinIO(tmp_path) as minio:
 import http.client
 import os
 import shutil
-import socket
 import subprocess
 import time
 from urllib.parse import quote
@@ -19,12 +18,8 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+from tests.ports import free_port
 from tests.stores.s3 import ACCESS_KEY, SECRET_KEY, S3Access
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class MinIO(S3Access):
