@@ -61,7 +61,9 @@ webhook:
 
 nodePlugin:
   kubeletDir: /var/lib/kubelet
-  # After an uninstall, the longest that it stays for pods that still have its volumes.
+  # How long a pod's calls wait for a server or a worker that is away, before they fail. kubelet may take 300 s.
+  deadlineSeconds: 360
+  # The longest that it stays once it is told to go: after an uninstall, for pods that still have its volumes.
   lingerSeconds: 86400
   tolerations:
     - operator: Exists

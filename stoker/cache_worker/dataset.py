@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from stoker.api.errors import NotFound, StokerError
+from stoker.api.errors import NotFound, StokerError, Unavailable
 from stoker.api.objects import File, LeftOut
 from stoker.cache_worker.filling.filler import Filler
 from stoker.cache_worker.filling.lanes import Lanes
@@ -21,7 +22,7 @@ from stoker.cache_worker.preloading.job import Job
 from stoker.cache_worker.snapshots.leadership import NOW, Leadership
 from stoker.cache_worker.snapshots.live import LiveNames
 from stoker.cache_worker.snapshots.series import Series
-from stoker.cache_worker.snapshots.snapshot import Home, Snapshot
+from stoker.cache_worker.snapshots.snapshot import LOST_SECONDS, Home, Snapshot
 from stoker.cache_worker.tiers.cache import Cache
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.tier import Tier
@@ -35,6 +36,8 @@ from stoker.protocol.config import LIVE_REFRESH, DatasetConfig
 from stoker.protocol.process import spawn
 from stoker.protocol.status import DatasetStatus, Problem
 from stoker.protocol.worker_messages import LIVE
+
+log = logging.getLogger(__name__)
 
 _LEFT_OUT_SHOWN = 20
 _KEY_SHOWN = 400
@@ -72,6 +75,8 @@ class Dataset:
         self._woken = asyncio.Event()
         self._jobs: dict[str, Job] = {}
         self._owners: list[tuple[str, float]] = []
+        self._missed: dict[str, int] = {}
+        """When the snapshot of a mount from before was first found to be missing."""
         self._refreshing: asyncio.Task[None] | None = None
         self.filler = Filler(config.uid, self.cache, Share(roster), self._link, lanes)
         self.streams = Streams(self.filler)
@@ -113,7 +118,7 @@ class Dataset:
     def is_named(self, name: str) -> bool:
         return name == self.config.name or name in self.config.aliases
 
-    async def names(self, wanted: str, job: str) -> Snapshot | LiveNames:
+    async def names(self, wanted: str, job: str, resumes: bool = False) -> Snapshot | LiveNames:
         """What a mount is to show: the snapshot with this id, or else what the Dataset gives new mounts."""
         if wanted == LIVE or (not wanted and (self.config.consistency == "Live" or self.config.writable)):
             if self.config.writable:
@@ -126,8 +131,14 @@ class Dataset:
             await self.leadership.tell_everyone()
             if wanted not in self.series.snapshots:
                 self.series.usage.snapshots.pop(wanted, None)
-                raise NotFound(f"{self.config.name} has no snapshot {wanted[:80]!r}: `stoker snapshots` lists them")
+                if not resumes:
+                    raise NotFound(f"{self.config.name} has no snapshot {wanted[:80]!r}: `stoker snapshots` lists them")
+                self._count_as_lost(wanted)
         snapshot = self.series.snapshots.get(wanted) or await self.leadership.choose(job)
+        if (
+            snapshot.id < wanted and snapshot.info.sealed
+        ):  # one that was lost is never replaced by an older one unchecked
+            snapshot = await self.leadership.choose(listed_after_ns=self._missed.setdefault(wanted, time.time_ns()))
         self.series.use(snapshot, job)
         snapshot.start()
         self._woken.set()
@@ -169,6 +180,8 @@ class Dataset:
             for shelf in self.cache.shelves:
                 shelf.move_all(Standing.KEPT, Standing.IDLE)
         self.cache.space.enforce_quota()
+        for snapshot in list(self.series.snapshots.values()):
+            snapshot.tidy()
         self.live.tidy()
         self.desks.tidy({mount.writes_as for mount in self.mounts})
 
@@ -180,6 +193,7 @@ class Dataset:
             filler.fetched_bytes,
             filler.peer_bytes,
         )
+        status.damaged_files = sum(shelf.damaged for shelf in self.cache.shelves)
         self.desks.report(status)
         status.jobs = [job.status() for job in self._jobs.values()]
         status.preloading = self._first_read.active or any(mount.preloading for mount in self.mounts)
@@ -225,6 +239,14 @@ class Dataset:
         await asyncio.gather(*tasks, return_exceptions=True)
         self.series.close()
         await self._link.close()
+
+    def _count_as_lost(self, snapshot: str) -> None:
+        roster, since = self.filler.share.roster, self._missed.setdefault(snapshot, time.time_ns())
+        if not all(map(roster.answers, roster.others)) and time.time() - since / 1e9 < LOST_SECONDS:
+            raise Unavailable(f"snapshot {snapshot} is on no worker that answers")
+        if snapshot not in self.series.lost:
+            log.warning("snapshot %s is lost with this worker's cache; its mounts move to the newest", snapshot)
+            self.series.lost.append(snapshot)
 
     def _configure_jobs(self, again: bool) -> None:
         wanted = {job.uid: job for job in self.config.jobs if job.active and self.filler.share.roster.me.weight}

@@ -50,6 +50,8 @@ async def _answer(datasets: Mapping[str, Dataset], request: messages.OfDataset) 
 
 async def _get(dataset: Dataset, request: messages.Get) -> Parcel | Message:
     file, block, filler = request.file, request.block, dataset.filler
+    if request.fill and (early := await filler.before_the_ledger(file, block)):
+        return Parcel(messages.Extent(0, block_length(file.stored.size, block)), [early])
     await dataset.cache.loaded()
     part = dataset.cache.open(file, block, touch=request.fill)
     if request.fill:

@@ -11,19 +11,21 @@ from stoker.api.errors import BadInput, NotFound, StokerError, VersionGone
 from stoker.api.objects import File
 from stoker.cache_worker.dataset import Dataset
 from stoker.cache_worker.errands import Errands
-from stoker.cache_worker.filling.gate import Urgency
+from stoker.cache_worker.filling.gate import Gate, Urgency
+from stoker.cache_worker.loans import Loans
 from stoker.cache_worker.preloading.destinations import fits_here
 from stoker.cache_worker.preloading.window import Window
 from stoker.cache_worker.preloading.windows import Windows
 from stoker.cache_worker.snapshots.live import LiveNames
 from stoker.cache_worker.snapshots.snapshot import Snapshot
-from stoker.cache_worker.tiers.payload import in_memory
+from stoker.cache_worker.tiers.payload import FilePart, in_memory
 from stoker.catalog.names import prefix_of
 from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import block_count, block_length
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.quarantine import Quarantine
 from stoker.protocol.status import Answer
 from stoker.protocol.write_messages import Operation
 
@@ -37,13 +39,14 @@ class Session:
     writes_as = ""
     """The mount's id, if it may write."""
 
-    def __init__(self, sock: socket.socket, find_dataset: Callable[[str], Dataset]) -> None:
+    def __init__(self, sock: socket.socket, find_dataset: Callable[[str], Dataset], quarantine: Quarantine) -> None:
         self._find_dataset = find_dataset
         self._errands: Errands | None = None
         self._evicted: list[bytes] = []
         self._has_server = False
         self._watch: asyncio.Task[None] | None = None
-        self._channel = Channel(sock, messages.ToWorker, self._handle)
+        self._channel = Channel(sock, messages.ToWorker, self._handle, quarantine)
+        self._gate, self._loans = Gate(), Loans()
         self._channel.closed.add_done_callback(lambda _: self._closed())
         self._windows = Windows(self._open_window, lambda wanted: self._channel.notify(messages.Follow(wanted)))
 
@@ -79,7 +82,7 @@ class Session:
                 return messages.Drained(await desks.drain(message.mount, message.seconds, message.ended))
             return await self._attach(message) if isinstance(message, messages.Attach) else await refuse(parcel)
         if self._watch and self.writes_as and isinstance(message, Operation):
-            return await self.dataset.desks.of(self.writes_as).answer(message, parcel.descriptors)
+            return await self.dataset.desks.answer(self.writes_as, message, parcel.descriptors)
         if not self._watch and not isinstance(message, messages.Hello | messages.Hold):  # else none could dismiss it
             await refuse(parcel)
         match message:
@@ -120,7 +123,11 @@ class Session:
     async def _attach(self, attach: messages.Attach) -> messages.Attached:
         _check_protocol(attach.protocol)
         dataset = self._find_dataset(attach.dataset)
-        self.dataset, self.names, self.job = dataset, await dataset.names(attach.snapshot, attach.job), attach.job
+        self.dataset, self.names, self.job = (
+            dataset,
+            await dataset.names(attach.snapshot, attach.job, attach.resumes),
+            attach.job,
+        )
         self.asked_for, self.reader = attach.dataset, attach.reader
         config, is_guest = dataset.config, attach.dataset != dataset.config.name
         # Also once no source is writable any more, so that a mount from before can still read.
@@ -156,15 +163,21 @@ class Session:
 
     async def _fetch(self, request: messages.Fetch) -> Parcel | messages.Located:
         file, block, filler = await self._reading(request), request.block, self.dataset.filler
+        length, self._gate.width = block_length(file.stored.size, block), filler.processes
         try:
-            if request.in_memory:
-                return Parcel(messages.InMemory(), [await self._copy_in_memory(file, block)])
-            self.dataset.note_miss(self._snapshot, file, block_length(file.stored.size, block))
-            found = await filler.get(file, block, Urgency.DEMAND)
+            # What one mount asks beyond the worker's whole budget waits here, and not in front of other mounts.
+            async with self._gate.passage(Urgency.DEMAND, length):
+                if request.in_memory:
+                    copy = await self._copy_in_memory(file, block)
+                else:
+                    self.dataset.note_miss(self._snapshot, file, length)
+                    if not isinstance(found := await filler.get(file, block, Urgency.DEMAND), Descriptor):
+                        return found
+                    copy = await in_memory(FilePart(found, 0, length))  # other mounts may have waited for it too
         except VersionGone:
             self.dataset.live.doubt(request.path)  # the kernel looks the name up again, and repeats an open
             raise
-        return Parcel(messages.InMemory(), [found]) if isinstance(found, Descriptor) else found
+        return Parcel(messages.InMemory(), [self._loans.lend(copy, length)])
 
     async def _copy_in_memory(self, file: File, block: int) -> Descriptor:
         """For a server that cannot open the cache's file, or read it."""
@@ -204,6 +217,7 @@ class Session:
                 unannounced = None
             self._errands.tidy()
             self._windows.tidy()
+            self._loans.tidy()
             await asyncio.sleep(0.1 if unannounced else 1)
 
     def _send_evicted(self) -> None:
@@ -212,6 +226,7 @@ class Session:
             self._channel.notify(messages.Evicted(ids[start : start + messages.MAX_IDS]))
 
     def _closed(self) -> None:
+        self._loans.tidy(0)
         if self._watch:
             self._watch.cancel()
         if self._errands:

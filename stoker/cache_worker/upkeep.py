@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
+from stoker.api.errors import NotFound
 from stoker.api.objects import File
 from stoker.cache_worker.filling.filler import Filler
 from stoker.cache_worker.filling.replication import AT_ONCE
@@ -17,9 +18,12 @@ from stoker.cache_worker.tiers.cache import SAFE
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.protocol.cache_files import BLOCK_SIZE, block_count, block_length
 
+_BLOCKS_AT_ONCE = 1000
 _REST = 10
 """After a pass, this many times its duration goes by before the next of its kind."""
 _LOOK_SECONDS = 0.25
+_GONE = (sqlite3.Error, NotFound)
+"""What a walk meets when its snapshot is dropped or damaged meanwhile."""
 
 
 @dataclass
@@ -56,7 +60,7 @@ class Upkeep:
         while True:
             started = time.monotonic()
             if (now := state()) and now != done:
-                with contextlib.suppress(sqlite3.ProgrammingError):  # the snapshot was dropped meanwhile
+                with contextlib.suppress(*_GONE):
                     await work()
                     done = now
             await asyncio.sleep(_LOOK_SECONDS + min(_REST * (time.monotonic() - started), 60))
@@ -111,7 +115,7 @@ class Upkeep:
         slots = asyncio.Semaphore(AT_ONCE)
         async with asyncio.TaskGroup() as group:
             for snapshot in self._wanted() if any(any(shelf.charges) for shelf in self._cache.shelves) else ():
-                with contextlib.suppress(sqlite3.ProgrammingError):
+                with contextlib.suppress(*_GONE):
                     async for file in paced(snapshot.tree.walk()):
                         if self._needs_handing(file):
                             await slots.acquire()
@@ -151,7 +155,9 @@ class Upkeep:
             census = censuses[snapshot.id] = Census()
             async for file in paced(snapshot.tree.walk()):
                 size, held = file.stored.size, 0
-                for block in range(block_count(size) if self._cache.files_of(file) else 0):
+                for block in range(block_count(size) if self._cache.has_any(file) else 0):
+                    if block % _BLOCKS_AT_ONCE == _BLOCKS_AT_ONCE - 1:
+                        await asyncio.sleep(0)
                     if next(self._cache.copies(file, block), None):
                         held += block_length(size, block)
                         census.owned_bytes += block_length(size, block) * (self._share.owners(file, block)[:1] == [me])

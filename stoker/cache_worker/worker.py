@@ -14,10 +14,12 @@ from stoker.cache_worker.peers.roster import Roster
 from stoker.cache_worker.peers.server import PeerServer, listen
 from stoker.cache_worker.session import Session
 from stoker.cache_worker.snapshots.catalog_file import CatalogFile
+from stoker.cache_worker.tiers.scrub import Scrub
 from stoker.cache_worker.tiers.tier import Tier
 from stoker.cache_worker.writing.sending import Buffers
 from stoker.protocol.config import WorkerConfig
 from stoker.protocol.process import spawn, until_first
+from stoker.protocol.quarantine import Quarantine
 from stoker.protocol.sockets import Listener
 from stoker.protocol.status import WorkerStatus
 
@@ -42,11 +44,13 @@ class Worker:
 
     async def run(self, socket_path: Path, updates: AsyncIterator[WorkerConfig]) -> None:
         loading = asyncio.gather(*(tier.load() for tier in self._tiers))
-        if any(tier.doubtful_since is not None for tier in self._tiers):
+        if any(tier.needs_checking for tier in self._tiers):
             await loading  # servers open cache files by themselves, so none may be served before the doubtful are gone
         await self._apply(self.config)
-        listener = Listener(socket_path, 0o600, lambda sock: Session(sock, self.dataset))
+        quarantine = Quarantine()
+        listener = Listener(socket_path, 0o600, lambda sock: Session(sock, self.dataset, quarantine))
         work = [self._follow(updates), self._tidy(loading), *(tier.maintain() for tier in self._tiers)]
+        work += [Scrub(tier).run() for tier in self._tiers]
         if self._peer_socket:
             work.append(self._peer_server.serve(self._peer_socket.dup()))
         try:
@@ -55,6 +59,8 @@ class Worker:
             listener.close()
             self._roster.close()
             await asyncio.gather(self._lanes.close(), *(dataset.close() for dataset in self._datasets.values()))
+            for tier in self._tiers:
+                tier.close()
 
     def dataset(self, name: str) -> Dataset:
         for dataset in self._datasets.values():

@@ -38,8 +38,8 @@ class _Directory(NamedTuple):
     listed: bool
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(path)
+def _connect(path: Path | None) -> sqlite3.Connection:
+    db = sqlite3.connect(path or ":memory:")
     # The journal covers a killed process. After a power cut no mount is left to need the draft.
     db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;")
     return db
@@ -47,7 +47,8 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 class Draft(Tree):
     @classmethod
-    def create(cls, path: Path, summary: Summary) -> Self:
+    def create(cls, path: Path | None, summary: Summary) -> Self:
+        """Without a path it is in memory."""
         db = _connect(path)
         db.executescript(_SCHEMA)
         with db:
@@ -57,6 +58,15 @@ class Draft(Tree):
     @classmethod
     def resume(cls, path: Path) -> Self:
         return cls(_connect(path))
+
+    def move_to_memory(self) -> None:
+        memory = _connect(None)
+        self._db.backup(memory)
+        self._db.close()
+        self._db = memory
+
+    def serialize(self) -> bytes:
+        return self._db.serialize()
 
     def add(
         self, objects: Iterable[StoredObject], prefixes: Iterable[str] = (), left_out: Iterable[LeftOut] = ()

@@ -48,6 +48,10 @@ def mount(
         bool | None, typer.Option("--allow-other/--no-allow-other", help="Let other users read. [default: as root]")
     ] = None,
     passthrough: Annotated[bool, typer.Option(help="Let the kernel read cache files by itself.")] = True,
+    resend: Annotated[
+        bool, typer.Option(help="Let the kernel repeat a dead server's requests. Without it they are kept in memory.")
+    ] = True,
+    deadline: Annotated[str, typer.Option(help="The longest that a call waits for Stoker before it fails.")] = "6m",
     preload: Annotated[bool, typer.Option(help="Fill the cache in the background once cold reads begin.")] = True,
     processes: Annotated[
         int | None, typer.Option(min=1, max=MAX_PROCESSES, help="How many processes fetch. [default: 2]")
@@ -77,7 +81,10 @@ def mount(
     mounting.check_device()
     target = _resolved(mountpoint)
     allow_other = os.geteuid() == 0 if allow_other is None else allow_other
-    options = MountOptions(engine.value, allow_other, passthrough, parse_duration(drain or "5m"))
+    if parse_duration(deadline) < 1:
+        raise BadInput(f"--deadline {deadline} is too short: the least is 1s")
+    drain_seconds = parse_duration(drain or "5m")
+    options = MountOptions(engine.value, allow_other, passthrough, drain_seconds, resend, parse_duration(deadline))
     if worker:
         if cache_dir or cache_size or processes or refresh or write_back or not preload:
             raise BadInput(

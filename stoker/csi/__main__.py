@@ -12,6 +12,7 @@ from stoker.csi.node import Node
 from stoker.csi.plugin import Plugin
 from stoker.csi.services import csi_services, registration_service
 from stoker.protocol import process
+from stoker.protocol.keeper_messages import DEADLINE_SECONDS
 
 _GRACE_SECONDS = 1
 
@@ -30,14 +31,17 @@ async def serve(node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluste
             kubelet_dir / "plugins_registry" / f"{CSI_DRIVER}-reg.sock", [registration_service(endpoint, registered)]
         ),
     ]
+    health = process.spawn(plugin.health.run())
     try:
         await registered.wait()
         ready_file.touch()
         await plugin.run()
     except asyncio.CancelledError:
-        await plugin.outlast_the_release(endpoint)
+        await plugin.leave(endpoint)
         raise
     finally:
+        health.cancel()
+        plugin.close()  # at once, before a server is promised that this keeper stays
         for server in reversed(servers):
             await server.stop(_GRACE_SECONDS)
         plugin.close()
@@ -59,8 +63,9 @@ def main() -> None:
     parser.add_argument("--ready-file", required=True, type=Path, help="made once kubelet has accepted the plugin")
     parser.add_argument("--daemon-set", required=True, help="the plugin's own, as NAMESPACE/NAME")
     parser.add_argument("--host-mount-dir", type=Path, help="where to keep the Datasets that have hostMount")
+    parser.add_argument("--deadline", type=float, default=DEADLINE_SECONDS, help="seconds that a call waits for Stoker")
     arguments = parser.parse_args()
-    node = Node(arguments.node, arguments.node_root)
+    node = Node(arguments.node, arguments.node_root, deadline=arguments.deadline)
     cluster = Cluster(arguments.daemon_set)
     process.run(
         "node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file, cluster, arguments.host_mount_dir)

@@ -5,9 +5,10 @@ import http.client
 import os
 import ssl
 from contextlib import closing
+from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,6 +21,12 @@ _WHOLE = "application/json"
 _METADATA_ONLY = f"{_WHOLE};as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 T = TypeVar("T")
+
+
+class Pod(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
 
 
 class Owner(msgspec.Struct, rename="camel"):
@@ -77,24 +84,46 @@ class Cluster:
         ours = await self.metadata(f"/apis/apps/v1/namespaces/{self._own_namespace}/daemonsets/{self._own_name}")
         return not ours or bool(ours.deletion_timestamp)
 
+    async def is_past_its_end(self, pod: Pod) -> bool:
+        """Whether it is deleted, and its grace period is over."""
+        found = await self.metadata(f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}")
+        if not found or found.uid != pod.uid:
+            return True
+        return bool(found.deletion_timestamp and datetime.fromisoformat(found.deletion_timestamp) <= datetime.now(UTC))
 
-async def _read(path: str, kind: type[T], accept: str) -> T | None:
+    async def warn(self, pod: Pod, reason: str, message: str) -> None:
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        event = {
+            "metadata": {"generateName": f"{pod.name[:200].rstrip('.-')}-"},
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", **pod._asdict()},
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "stoker-node-plugin"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        await _read(f"/api/v1/namespaces/{pod.namespace}/events", _Object, _WHOLE, posted=msgspec.json.encode(event))
+
+
+async def _read(path: str, kind: type[T], accept: str, posted: bytes | None = None) -> T | None:
     try:
-        body = await asyncio.wait_for(asyncio.to_thread(_get, path, accept), TIMEOUT)
+        body = await asyncio.wait_for(asyncio.to_thread(_request, path, accept, posted), TIMEOUT)
         return msgspec.json.decode(body, type=kind) if body else None
     except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
         raise Unavailable(f"cannot ask the API server: {str(error) or 'it timed out'}") from None
 
 
-def _get(path: str, accept: str) -> bytes | None:
+def _request(path: str, accept: str, posted: bytes | None) -> bytes | None:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
     context = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
     headers = {"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text().strip()}", "Accept": accept}
     with closing(http.client.HTTPSConnection(host, port, timeout=TIMEOUT, context=context)) as connection:
-        connection.request("GET", path, headers=headers)
+        connection.request("POST" if posted else "GET", path, posted, headers | {"Content-Type": _WHOLE})
         response = connection.getresponse()
         if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             return None
-        if response.status != HTTPStatus.OK:
+        if response.status not in (HTTPStatus.OK, HTTPStatus.CREATED):
             raise http.client.HTTPException(f"it answered {response.status}")
         return response.read()

@@ -13,6 +13,7 @@ import msgspec
 
 from stoker.api.errors import NotFound, StokerError, Unavailable
 from stoker.api.names import RUN_DIR, SAVED_CONFIG, WORKER_SOCKET
+from stoker.protocol.keeper_messages import DEADLINE_SECONDS
 from stoker.protocol.worker_client import describe
 from stoker.protocol.worker_messages import Attach, Attached
 
@@ -29,6 +30,7 @@ class Node:
     """Where the node's root is mounted."""
     patience: float = 5.0
     """How long to wait for a worker to learn of a Dataset. kubelet's own retries back off to two minutes."""
+    deadline: float = DEADLINE_SECONDS
 
     def path(self, on_node: str | PurePosixPath) -> Path:
         """Where a path of the node is here. Links, such as one to a data disk, resolve as they do on the node."""

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from stoker.api.errors import StokerError, Unavailable
 from stoker.csi.cluster import Cluster
 from stoker.csi.grants import grant
+from stoker.csi.health import Health, Watched
 from stoker.csi.host_mounts import HostMounts
 from stoker.csi.memory_tiers import MemoryTiers
 from stoker.csi.node import Node
@@ -31,8 +33,9 @@ class Plugin:
     def __init__(self, node: Node, cluster: Cluster, directory: Path, host_mount_dir: Path | None) -> None:
         self._node, self._cluster = node, cluster
         self._volumes = Volumes(node, Records(directory / "mounts", MountRecord), cluster)
-        self._shares = Shares(Records(directory / "shares", ShareRecord), 2 * node.patience)
+        self._shares = Shares(Records(directory / "shares", ShareRecord), 2 * node.patience, node.deadline)
         self._host_mounts = HostMounts(node, host_mount_dir, self._shares)
+        self.health = Health(cluster, self._watched)
         self._volumes.recover()
         self._shares.recover()
 
@@ -60,13 +63,23 @@ class Plugin:
     async def run(self) -> None:
         await until_first(MemoryTiers(self._node).run(), self._host_mounts.run())
 
-    async def outlast_the_release(self, socket: Path) -> None:
+    async def leave(self, socket: Path) -> None:
+        """Returns when this process can end, and no mount with it."""
+        if not await self._outlast_the_release(socket):
+            deadline = time.monotonic() + self._node.deadline
+            while not all(mount.keeper.may_go for mount in self._watched()) and time.monotonic() < deadline:
+                await asyncio.sleep(_LOOK_SECONDS / 10)
+
+    def _watched(self) -> list[Watched]:
+        return [*self._volumes.watched(), *self._shares.watched()]
+
+    async def _outlast_the_release(self, socket: Path) -> bool:
         """After `helm uninstall` no plugin follows, and kubelet could never finish deleting a pod that has a volume.
         So this one stays until the last such pod has gone, or a new installation has taken the socket."""
         with suppress(Unavailable, FileNotFoundError):
             ours = socket.stat().st_ctime_ns
             if not await self._cluster.is_uninstalled():
-                return
+                return False
             self._host_mounts.remove_all()
             log.warning("Stoker is uninstalled; staying until the pods that have its volumes are deleted")
             while self._volumes.in_use or self._shares.in_use:
@@ -74,6 +87,8 @@ class Plugin:
                 if socket.stat().st_ctime_ns != ours:
                     os._exit(0)  # closing a socket removes its path, which is now the new plugin's
                 self._shares.give_up_unserved()
+            return True
+        return False
 
     def close(self) -> None:
         self._volumes.close()

@@ -5,6 +5,7 @@ Its server is started by the worker's pod, on seeing the control directory that 
 """
 
 import asyncio
+import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -23,14 +24,14 @@ _RETRY_SECONDS = 1
 
 
 class Share:
-    def __init__(self, key: str, record: ShareRecord) -> None:
+    def __init__(self, key: str, record: ShareRecord, deadline: float) -> None:
         self.key, self.record = key, record
         self.ended = False
         """An ended share is remembered only for its users' paths."""
         self._worker_socket = Path(record.worker_socket)
         self._control_dir = self._worker_socket.parent / SHARED_DIR / key
         self._holds: dict[str, asyncio.Task[None]] = {}
-        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()))
+        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()), deadline)
 
     def resume(self) -> None:
         """After the plugin's restart. The server brings the descriptor back."""
@@ -49,6 +50,16 @@ class Share:
             await self.keeper.mount(target, allow_other=True, anyone_writes=True)
             self._listen()
         self._hold(str(target))
+
+    async def remount(self) -> None:
+        """In place of a mount that nobody holds any more."""
+        self.close()
+        self.record.mount = self.record.mount and secrets.token_hex(16)  # what was open on the old one means nothing
+        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()), self.keeper.absence.deadline)
+        first, *others = map(Path, self.record.targets)
+        await self.mount(first, None)
+        for target in others:
+            await self.mount(target, first)
 
     def unmount(self, target: Path) -> None:
         remove_mount_point(target)

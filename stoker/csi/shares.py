@@ -1,14 +1,17 @@
 """The node's shared mounts: which one a new user joins, and when one ends."""
 
 import asyncio
+import functools
 import logging
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from stoker.api.errors import Unavailable
 from stoker.csi.grants import Grant
+from stoker.csi.health import Watched
 from stoker.csi.records import Records, ShareRecord, User
 from stoker.csi.share import Share
 from stoker.fuse_sidecar.mounting import is_mounted
@@ -17,7 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Shares:
-    def __init__(self, disk: Records[ShareRecord], patience: float) -> None:
+    def __init__(self, disk: Records[ShareRecord], patience: float, deadline: float) -> None:
+        self._deadline = deadline
         self._disk = disk
         self._patience = patience
         self._shares: list[Share] = []
@@ -27,9 +31,15 @@ class Shares:
     def in_use(self) -> bool:
         return any(share.record.targets for share in self._shares)
 
+    def watched(self) -> Iterator[Watched]:
+        for share in self._shares:
+            if share.record.targets and not share.ended:
+                readers = {Path(path): user.reader for path, user in share.record.targets.items()}
+                yield Watched(share.record.dataset, share.keeper, readers, functools.partial(self._remount, share))
+
     def recover(self) -> None:
         for key, record in self._disk.load().items():
-            self._shares.append(share := Share(key, record))
+            self._shares.append(share := Share(key, record, self._deadline))
             share.resume()
             self._settle(share)
 
@@ -104,13 +114,19 @@ class Shares:
             other = next(filter(is_mounted, map(Path, share.record.targets)), None)
             if other and share.keeper.is_alive:
                 return share, other
-        self._shares.append(share := Share(secrets.token_hex(8), wanted))
+        self._shares.append(share := Share(secrets.token_hex(8), wanted, self._deadline))
         return share, None
 
     async def is_served(self, share: Share) -> bool:
         with suppress(TimeoutError):
             await asyncio.wait_for(share.keeper.ready.wait(), self._patience)
         return share.keeper.ready.is_set()
+
+    async def _remount(self, share: Share) -> None:
+        async with self._locks.setdefault(share.record.dataset, asyncio.Lock()):
+            if share.record.targets and not share.ended and not share.keeper.held:
+                await share.remount()
+                self._disk.save(share.key, share.record)
 
     def _is_needed(self, share: Share) -> bool:
         return bool(share.record.targets) or (

@@ -6,7 +6,10 @@ volume exists. No path under a FUSE mount is ever touched here: with no server, 
 """
 
 import asyncio
+import functools
 import logging
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,6 +17,7 @@ from stoker.api.errors import BadInput
 from stoker.api.names import VolumeRole
 from stoker.csi.cluster import Cluster
 from stoker.csi.grants import grant
+from stoker.csi.health import Watched
 from stoker.csi.node import Node
 from stoker.csi.records import MountRecord, Records
 from stoker.csi.volume_request import VolumeRequest
@@ -37,6 +41,12 @@ class Volumes:
     @property
     def in_use(self) -> bool:
         return bool(self._records)
+
+    def watched(self) -> Iterator[Watched]:
+        for key, keeper in self._keepers.items():
+            record = self._records[key]
+            readers = {Path(record.targets[VolumeRole.DATA]): record.reader}
+            yield Watched(record.dataset, keeper, readers, functools.partial(self._remount, key, keeper))
 
     def recover(self) -> None:
         """Listen again for the mounts of an earlier plugin; their servers bring the descriptors back."""
@@ -104,7 +114,7 @@ class Volumes:
         attach = Attach(
             dataset=record.dataset, snapshot=record.snapshot, job=record.job, reader=record.reader, mount=record.mount
         )
-        return Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach)
+        return Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach, self._node.deadline)
 
     async def _mount_data(self, key: str, target: Path) -> None:
         if key in self._keepers and is_mounted(target):
@@ -115,6 +125,15 @@ class Volumes:
         keeper = self._keepers[key] = self._new_keeper(key)
         await keeper.mount(target, allow_other=True, anyone_writes=True)
         keeper.listen()
+
+    async def _remount(self, key: str, lost: Keeper) -> None:
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if self._keepers.get(key) is lost:
+                record = self._records[key]
+                record.mount = record.mount and secrets.token_hex(16)  # what was open on the old one means nothing
+                self._disk.save(key, record)
+                self._close_keeper(key)
+                await self._mount_data(key, Path(record.targets[VolumeRole.DATA]))
 
     async def _bind_control(self, key: str, target: Path) -> None:
         control_dir = self._disk.control_dir(key)

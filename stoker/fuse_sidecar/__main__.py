@@ -26,7 +26,7 @@ async def share(parent: Path) -> None:
     servers: dict[Path, asyncio.Task[int]] = {}
     try:
         while True:
-            present = {path for path in parent.glob("*") if keeper_socket(path).exists()}
+            present = _shared(parent)
             for path in present - servers.keys():
                 servers[path] = process.spawn(_keep_serving(path))
             for path in servers.keys() - present:
@@ -51,12 +51,24 @@ async def wait(control_dirs: list[Path]) -> None:
         raise Unavailable(f"the datasets are not served after {_WAIT_SECONDS} s") from None
 
 
+async def leave(parent: Path) -> None:
+    """Before the worker's pod goes: its servers may be the only holders of their mounts, if the plugin is going too."""
+    from stoker.fuse_sidecar.keeper_link import take_leave
+
+    await asyncio.gather(*map(take_leave, _shared(parent)))
+
+
+def _shared(parent: Path) -> set[Path]:
+    return {path for path in parent.glob("*") if keeper_socket(path).exists()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m stoker.fuse_sidecar")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in (("supervise", "keep one server running for each"), ("wait", "return once each is served")):
         commands.add_parser(name, help=summary).add_argument("control_dirs", type=Path, nargs="+")
     commands.add_parser("share", help="serve those that come and go in a folder").add_argument("parent", type=Path)
+    commands.add_parser("leave", help="return once those will outlast this pod").add_argument("parent", type=Path)
     one = commands.add_parser("serve", help="serve one mount")
     one.add_argument("control_dir", type=Path)
     one.add_argument("--engine", choices=["direct", "pyfuse3"], default="direct")
@@ -66,8 +78,8 @@ def main() -> None:
 
         if process.run("server", serve(arguments.control_dir, arguments.engine)):
             sys.exit(UNMOUNTED)
-    elif arguments.command == "share":
-        process.run("servers", share(arguments.parent))
+    elif arguments.command in ("share", "leave"):
+        process.run("servers", (share if arguments.command == "share" else leave)(arguments.parent))
     else:
         process.run("sidecar", (supervise if arguments.command == "supervise" else wait)(arguments.control_dirs))
 

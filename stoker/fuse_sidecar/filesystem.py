@@ -4,6 +4,7 @@ Its coroutines finish without suspending when the answer is at hand, and the dir
 speed. When one raises, `errno_for` says what the reader sees.
 """
 
+import asyncio
 import errno
 import logging
 import os
@@ -26,6 +27,7 @@ from stoker.fuse_sidecar.state_file import StateFile
 from stoker.fuse_sidecar.worker_link import WorkerLink
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.channel import Parcel, refuse
+from stoker.protocol.process import spawn
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,10 @@ VALID_SECONDS = 365 * 24 * 3600
 """A node is one version of one path, and a snapshot never changes, so the kernel may keep what it is told."""
 IO_SIZE = 128 * 1024
 STATFS_BLOCK = 4096
+LISTED_NODES = 500_000
+"""Past this many, a listing gives only names, and a node is made when its file is used."""
+MAX_NODES = 2_000_000
+"""Past this many, the kernel is asked to forget some."""
 
 
 def mode_of(size: int) -> int:
@@ -83,12 +89,19 @@ class FileSystem:
         entry = await self._metadata.lookup(path)
         return (self.nodes.remember(prefix, entry), entry) if entry else None
 
-    async def list_dir(self, node_id: int, handle: int, offset: int) -> Iterator[tuple[int, Entry]]:
-        """Some entries from `offset` on, each with its node. Give an entry that is not passed on back to `forget`."""
+    async def list_dir(
+        self, node_id: int, handle: int, offset: int, sparing: bool = False
+    ) -> Iterator[tuple[int, Entry]]:
+        """Some entries from `offset` on, each with its node. Give an entry that is not passed on back to `forget`.
+
+        With `sparing`, the node may be 0.
+        """
         node = self.nodes[node_id]
         prefix = prefix_of(node.path)
         entries = await self._metadata.entries(node.path, handle, max(offset - 2, 0))
         dots = [Entry(name, DIRECTORY, node.mtime_ns, node.id) for name in (".", "..")[offset:]]
+        if sparing and self.nodes.count > LISTED_NODES:
+            return ((0, entry) for entry in (*dots, *entries))
         # The kernel makes no nodes of the dots.
         return chain(((0, dot) for dot in dots), ((self.nodes.remember(prefix, entry), entry) for entry in entries))
 
@@ -105,12 +118,19 @@ class FileSystem:
         self._metadata.connected(serving)
         self.name_seconds = VALID_SECONDS if serving.valid_seconds is None else serving.valid_seconds
         self.files.followed, self.files.live = False, serving.valid_seconds is not None
-        self.files.let_go(self.nodes)  # any of them may have been evicted while nobody could tell us
+        spawn(self._let_go_of_all())  # any of them may have been evicted while nobody could tell us
+
+    async def _let_go_of_all(self) -> None:
+        for batch in self.nodes.batches():
+            self.files.let_go(batch)
+            await asyncio.sleep(0)
 
     async def _hear(self, parcel: Parcel) -> None:
         match parcel.message:
-            case messages.Evicted(ids, everything):
-                self.files.let_go(self.nodes if everything else filter(None, map(self.nodes.find, ids)))
+            case messages.Evicted(everything=True):
+                spawn(self._let_go_of_all())
+            case messages.Evicted(ids):
+                self.files.let_go(filter(None, map(self.nodes.find, ids)))
             case messages.Sealed(snapshot):
                 self._metadata.open_sealed(snapshot)
             case messages.Follow(wanted):

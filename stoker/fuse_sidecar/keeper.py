@@ -13,36 +13,40 @@ import os
 import select
 import socket
 import stat
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stoker.api.errors import StokerError
-from stoker.fuse_sidecar import kernel, mounting
+from stoker.fuse_sidecar import callers, kernel, mounting
+from stoker.fuse_sidecar.absence import Absence, HeldMount
 from stoker.protocol import keeper_messages as messages
 from stoker.protocol.channel import Channel, Done, Message, Parcel, refuse
 from stoker.protocol.control_dir import keeper_socket
 from stoker.protocol.descriptor import Descriptor
-from stoker.protocol.keeper_messages import Connection
+from stoker.protocol.keeper_messages import DEADLINE_SECONDS, Connection
+from stoker.protocol.quarantine import Quarantine, is_memory_file
 from stoker.protocol.sockets import Listener
 from stoker.protocol.worker_client import attach_to
 from stoker.protocol.worker_messages import Attach
 
 MAX_CLIENTS = 8
+_CONNECT_SECONDS = 0.02
+"""The least time between two connections to the worker."""
 _FUSE_DEVICE = os.makedev(10, 229)
 
 
-class HeldMount(NamedTuple):
-    device: Descriptor
-    state: Descriptor
-    connection: Connection
-
-
 class Keeper:
-    def __init__(self, control_dir: Path, worker_socket: Path, attach: Attach) -> None:
+    def __init__(
+        self, control_dir: Path, worker_socket: Path, attach: Attach, deadline: float = DEADLINE_SECONDS
+    ) -> None:
         self.attach = attach
+        self.trouble = ""
+        """The last that a server has reported, for whoever passes it on."""
+        self.quarantine = Quarantine()
+        self.absence = Absence(deadline, self.quarantine, lambda: None if self._joined else self.held)
         self.held: HeldMount | None = None
         self.ready = asyncio.Event()
         """Set while a server answers the kernel."""
@@ -51,7 +55,11 @@ class Keeper:
         self._holding = asyncio.Event()
         self._listener: Listener | None = None
         self._clients: dict[socket.socket, Channel] = {}
+        self._joined: set[socket.socket] = set()
         self._server: socket.socket | None = None
+        self._server_is_leaving = False
+        self._sessions: dict[socket.socket, socket.socket] = {}
+        self._connecting, self._connected = asyncio.Lock(), 0.0
         self._registered = 0
 
     async def mount(
@@ -61,6 +69,7 @@ class Keeper:
         passthrough: bool = True,
         answer_init: bool = True,
         anyone_writes: bool = False,
+        resend: bool = True,
     ) -> None:
         """It is writable if `attach` names a mount. An engine that insists on seeing INIT needs `answer_init` off,
         and can then never be replaced."""
@@ -68,7 +77,7 @@ class Keeper:
         anyone_writes &= writable
         device = mounting.mount_fuse(target, allow_other, writable, check_modes=not anyone_writes)
         try:
-            connection = kernel.answer_init(device.fd, passthrough, writable) if answer_init else Connection()
+            connection = kernel.answer_init(device.fd, passthrough, writable, resend) if answer_init else Connection()
             connection = replace(connection, writable=writable, anyone_writes=anyone_writes)
         except BaseException:
             mounting.unmount(target)
@@ -85,81 +94,119 @@ class Keeper:
         poll.register(self.held.device.fd, select.POLLERR)
         return not poll.poll(0)
 
+    @property
+    def may_go(self) -> bool:
+        """Whether the mount has another holder, or there is no point in waiting for one."""
+        return not self.is_alive or self.absence.is_overdue or (self.ready.is_set() and not self._server_is_leaving)
+
     def listen(self) -> None:
         self._listener = Listener(keeper_socket(self._control_dir), 0o666, self._accept)
+        self.absence.begin()
 
     def close(self) -> None:
         """Let go of the mount without unmounting it."""
         if self._listener:
             self._listener.close()
+        while self._sessions:
+            self._sessions.popitem()[1].close()  # the server's copy goes on
         for channel in list(self._clients.values()):
             channel.close()
         self._listener = self.held = None
         self._holding.clear()
+        self.absence.close()
 
     def _hold(self, mount: HeldMount) -> None:
         self.held = mount
         self._holding.set()
 
     def _accept(self, client: socket.socket) -> None:
-        if len(self._clients) >= MAX_CLIENTS:
+        if len(self._clients) >= MAX_CLIENTS or self.quarantine.is_stuck:
             client.close()
             return
-        channel = self._clients[client] = Channel(client, messages.ToKeeper, functools.partial(self._handle, client))
+        handler = functools.partial(self._handle, client)
+        channel = self._clients[client] = Channel(client, messages.ToKeeper, handler, self.quarantine)
         channel.closed.add_done_callback(lambda _: self._left(client))
 
     def _left(self, client: socket.socket) -> None:
         del self._clients[client]
+        self._joined.discard(client)
+        self._end_session(client)
         if client is self._server:
             self.ready.clear()
+            if self._listener:
+                self.absence.begin()
 
     async def _handle(self, client: socket.socket, parcel: Parcel) -> Parcel | Message | None:
         match parcel.message:
             case messages.Register():
-                return self._register(parcel.descriptors)
+                return await self._register(parcel.descriptors)
             case messages.Release(backing_ids):
                 self._release(backing_ids)
             case messages.Join() as join:
-                return await self._join(join, parcel.descriptors)
+                return await self._join(client, join, parcel.descriptors)
             case messages.ConnectWorker():
-                return Parcel(Done(), [(await attach_to(self._worker_socket, self.attach))[1]])
+                return Parcel(Done(), [await self._connect_worker(client)])
             case messages.Compare(closer, writers):
-                return messages.Compared(_is_bystander(closer, writers))
+                return messages.Compared(callers.is_bystander(closer, writers))
+            case messages.AskSignals(threads):
+                return messages.Signals(await self.quarantine.run(lambda: list(map(callers.is_stopping, threads))))
+            case messages.Trouble(message):
+                self.trouble = message
             case messages.Ready():
-                self._server = client
+                self._server, self._server_is_leaving = client, False
                 self.ready.set()
+                self.absence.end()
+            case messages.Leave():
+                await self._holding.wait()
+                self._server_is_leaving = True
             case messages.AwaitReady():
                 await self.ready.wait()
             case _:
                 await refuse(parcel)
         return None
 
-    async def _join(self, join: messages.Join, descriptors: Sequence[Descriptor]) -> Parcel:
+    async def _connect_worker(self, client: socket.socket) -> Descriptor:
+        """A client's new connection ends its last, so that one mount cannot have more than its share of the worker."""
+        async with self._connecting:
+            self._end_session(client)
+            await asyncio.sleep(self._connected + _CONNECT_SECONDS - time.monotonic())
+            self._connected = time.monotonic()
+            _, connection = await attach_to(self._worker_socket, replace(self.attach, resumes=True))
+            self._sessions[client] = socket.socket(fileno=os.dup(connection.fd))
+            return connection
+
+    def _end_session(self, client: socket.socket) -> None:
+        if session := self._sessions.pop(client, None):
+            with session, contextlib.suppress(OSError):
+                session.shutdown(socket.SHUT_RDWR)
+
+    async def _join(self, client: socket.socket, join: messages.Join, descriptors: Sequence[Descriptor]) -> Parcel:
         if join.protocol != messages.PROTOCOL:
             raise StokerError(f"the server speaks protocol {join.protocol}, and its keeper {messages.PROTOCOL}")
         if join.connection and not self.held:
-            if len(descriptors) != 2 or os.fstat(descriptors[0].fd).st_rdev != _FUSE_DEVICE:
+            if len(descriptors) != 2 or not await self.quarantine.run(lambda: _is_a_mount(*descriptors)):
                 raise StokerError("what the server handed back is not a FUSE mount")
-            self._hold(HeldMount(descriptors[0], descriptors[1], join.connection))
+            if not self.held:
+                self._hold(HeldMount(Descriptor(os.dup(descriptors[0].fd)), descriptors[1], join.connection))
+        self._joined.add(client)
         await self._holding.wait()
+        await self.quarantine.run(lambda: None)  # behind whatever was being done in a server's place
         assert self.held
-        return Parcel(messages.Joined(self.held.connection, os.getpid()), [self.held.device, self.held.state])
+        joined = messages.Joined(self.held.connection, os.getpid(), self.absence.deadline)
+        return Parcel(joined, [self.held.device, self.held.state])
 
-    def _register(self, descriptors: Sequence[Descriptor]) -> messages.Registered:
+    async def _register(self, descriptors: Sequence[Descriptor]) -> messages.Registered:
         if not self.held or len(descriptors) != 1:
             raise StokerError("a registration needs a mount and one descriptor")
         if self.attach.mount:
             raise StokerError("a writable mount has no passthrough")
         if self._registered >= messages.MAX_BACKING_IDS:
             raise StokerError(f"this mount has registered its {messages.MAX_BACKING_IDS} files")
-        # The kernel reopens the file with our privileges whatever the descriptor allowed, so we check that instead.
-        fd = descriptors[0].fd
-        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-        readable = not flags & os.O_PATH and flags & os.O_ACCMODE in (os.O_RDONLY, os.O_RDWR)
-        if not readable or not stat.S_ISREG(os.fstat(fd).st_mode):
+        device, file = self.held.device, descriptors[0]
+        if not await self.quarantine.run(lambda: _is_readable_file(file)):
             raise StokerError("only a regular file that is open for reading can be registered")
         try:
-            backing_id = kernel.register(self.held.device.fd, fd)
+            backing_id = kernel.register(device.fd, file.fd)
         except OSError as error:
             raise StokerError(f"the kernel refused the registration: {error.strerror}") from None
         self._registered += 1
@@ -174,7 +221,13 @@ class Keeper:
                 self._registered = max(0, self._registered - 1)
 
 
-def _is_bystander(closer: int, writers: list[int]) -> bool:
-    if any(os.path.exists(f"/proc/{closer}/task/{writer}") for writer in writers):
-        return False
-    return os.path.exists(f"/proc/{closer}") and any(os.path.exists(f"/proc/{writer}") for writer in writers)
+def _is_a_mount(device: Descriptor, state: Descriptor) -> bool:
+    found = os.fstat(device.fd)
+    return stat.S_ISCHR(found.st_mode) and found.st_rdev == _FUSE_DEVICE and is_memory_file(state.fd)
+
+
+def _is_readable_file(file: Descriptor) -> bool:
+    """The kernel reopens the file with our privileges whatever the descriptor allowed, so we check that instead."""
+    flags = fcntl.fcntl(file.fd, fcntl.F_GETFL)
+    readable = not flags & os.O_PATH and flags & os.O_ACCMODE in (os.O_RDONLY, os.O_RDWR)
+    return readable and stat.S_ISREG(os.fstat(file.fd).st_mode)

@@ -16,6 +16,8 @@ from stoker.protocol.sockets import connect
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.1
+_QUICK_SECONDS = 1
+"""How long a call waits for an answer that it can do without."""
 
 
 class KeeperLink:
@@ -23,11 +25,13 @@ class KeeperLink:
     state: Descriptor
     connection: messages.Connection
     pid: int
+    deadline: float
 
     def __init__(self, control_dir: Path) -> None:
         self._socket = keeper_socket(control_dir)
         self._privileged = False
         self._unreleased: list[int] = []
+        self._overdue: set[asyncio.Future[Message | None]] = set()
 
     async def join(self) -> None:
         """Wait for the keeper to hand over the mount."""
@@ -48,19 +52,27 @@ class KeeperLink:
 
     async def is_bystander(self, closer: int, writers: list[int]) -> bool:
         """When in doubt it is not, as a close must not return with its file unpublished."""
-        with contextlib.suppress(StokerError):
-            return expect(await self._channel.call(messages.Compare(closer, writers)), messages.Compared).is_bystander
-        return False
+        return await self._ask(messages.Compare(closer, writers)) == messages.Compared(True)
+
+    async def stopping(self, threads: list[int]) -> dict[int, bool]:
+        """Whether each thread that the keeper can see has been told to stop."""
+        reply = await self._ask(messages.AskSignals(threads))
+        answers = zip(threads, reply.stopping, strict=True) if isinstance(reply, messages.Signals) else ()
+        return {thread: answer for thread, answer in answers if answer is not None}
+
+    def report(self, trouble: str) -> None:
+        self._channel.notify(messages.Trouble(trouble.encode(errors="replace").decode()[: messages.MAX_TROUBLE]))
 
     async def register(self, file: Descriptor) -> int:
         """A backing id for a complete cache file, or 0 if its reads have to go through the server."""
         if not self.connection.passthrough:
             return 0
+        if not self._privileged:
+            reply = await self._ask(messages.Register(), file)
+            return reply.backing_id if isinstance(reply, messages.Registered) else 0
         try:
-            if self._privileged:  # saves a round trip that costs more than the rest of an open
-                return kernel.register(self.device.fd, file.fd)
-            return expect(await self._channel.call(messages.Register(), file), messages.Registered).backing_id
-        except (OSError, StokerError) as error:
+            return kernel.register(self.device.fd, file.fd)  # saves a round trip that costs more than the rest
+        except OSError as error:
             log.debug("no passthrough for one file: %s", error)
             return 0
 
@@ -75,6 +87,35 @@ class KeeperLink:
             self._channel.notify(messages.Release(self._unreleased[-messages.MAX_RELEASE :]))
             del self._unreleased[-messages.MAX_RELEASE :]
 
+    async def _ask(self, question: Message, *descriptors: Descriptor) -> Message | None:
+        """None if the keeper refuses, is away or is frozen."""
+
+        async def call() -> Message | None:
+            try:
+                return (await self._channel.call(question, *descriptors)).message
+            except StokerError as error:
+                log.debug("going on without the keeper's answer: %s", error)
+                return None
+
+        if self._overdue:
+            return None
+        asked = asyncio.ensure_future(call())
+        try:
+            await asyncio.wait([asked], timeout=_QUICK_SECONDS)
+        except asyncio.CancelledError:
+            asked.add_done_callback(self._came_late)
+            raise
+        if asked.done():
+            return asked.result()
+        self._overdue.add(asked)
+        asked.add_done_callback(self._came_late)
+        return None
+
+    def _came_late(self, asked: "asyncio.Future[Message | None]") -> None:
+        self._overdue.discard(asked)
+        if not asked.cancelled() and isinstance(reply := asked.result(), messages.Registered):
+            self.release(reply.backing_id)
+
     async def _join(self, join: Message, *descriptors: Descriptor) -> list[Descriptor]:
         while True:
             try:
@@ -84,14 +125,23 @@ class KeeperLink:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             joined = expect(reply, messages.Joined)
-            self.connection, self.pid = joined.connection, joined.pid
+            self.connection, self.pid, self.deadline = joined.connection, joined.pid, joined.deadline
             return list(reply.descriptors)
 
 
 async def wait_until_served(control_dir: Path) -> None:
-    while True:
+    await _call_some_keeper(control_dir, messages.AwaitReady())
+
+
+async def take_leave(control_dir: Path) -> None:
+    """Returns once the mount will outlast its server, or has ended."""
+    await _call_some_keeper(control_dir, messages.Leave())
+
+
+async def _call_some_keeper(control_dir: Path, message: Message) -> None:
+    while control_dir.exists():
         try:
-            await Channel(connect(keeper_socket(control_dir)), messages.FromKeeper).call(messages.AwaitReady())
+            await Channel(connect(keeper_socket(control_dir)), messages.FromKeeper).call(message)
             return
         except Unavailable:
             await asyncio.sleep(RETRY_SECONDS)

@@ -1,7 +1,11 @@
 """The parts of the kernel's FUSE protocol that Stoker speaks (include/uapi/linux/fuse.h)."""
 
+import contextlib
+import errno
 import fcntl
 import os
+from array import array
+from collections.abc import Sequence
 from enum import IntEnum, IntFlag
 from struct import Struct
 
@@ -102,7 +106,10 @@ _INIT_IN = Struct("<IIIII")  # major, minor, read-ahead, flags, more flags
 _INIT_OUT = Struct("<IIIIHHIIHHII24x")
 _BACKING_MAP = Struct("<i12x")
 _BACKING_OPEN, _BACKING_CLOSE = 0x4010E501, 0x4004E502
-_NOTIFY_RESEND = 7
+_NOTIFY_RESEND, _NOTIFY_PRUNE = 7, 9
+_PRUNE_OUT = Struct("<I12x")  # how many node ids follow
+_OF_AN_INTERRUPT = 1
+"""Set in `unique` since FUSE 7.28."""
 _BACKGROUND_REQUESTS = 256
 _STACK_DEPTH = 2  # lets the cache be on overlayfs, at the price that the mount cannot be an overlay's lower layer
 
@@ -111,7 +118,7 @@ def max_write(writable: bool) -> int:
     return MAX_READ if writable else MAX_WRITE
 
 
-def answer_init(device: int, passthrough: bool, writable: bool = False) -> Connection:
+def answer_init(device: int, passthrough: bool, writable: bool = False, resend: bool = True) -> Connection:
     """Answer the first request of a new mount. A server could be killed half-way, and nothing resends INIT."""
     request = os.read(device, MAX_WRITE + REQUEST_ROOM).ljust(IN_HEADER.size + _INIT_IN.size, b"\0")
     _, opcode, unique, _ = IN_HEADER.unpack_from(request)
@@ -136,9 +143,11 @@ def answer_init(device: int, passthrough: bool, writable: bool = False) -> Conne
         _STACK_DEPTH,
     )
     os.write(device, OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique) + body)
+    resend &= bool(agreed & Feature.HAS_RESEND)
     return Connection(
         passthrough=bool(agreed & Feature.PASSTHROUGH) and may_register(device),
-        resend=bool(agreed & Feature.HAS_RESEND),
+        resend=resend,
+        replay=not resend and minor >= 28,
         direct_writes=bool(agreed & Feature.DIRECT_IO_ALLOW_MMAP),  # both came with Linux 6.6
     )
 
@@ -146,6 +155,30 @@ def answer_init(device: int, passthrough: bool, writable: bool = False) -> Conne
 def resend(device: int) -> None:
     """Ask again for the requests that a dead server read and never answered."""
     os.write(device, OUT_HEADER.pack(OUT_HEADER.size, _NOTIFY_RESEND, 0))
+
+
+def awaits_answer(device: int, unique: int) -> bool:
+    """Asks with a malformed answer to the request's interrupt, which the kernel refuses only once it has found it."""
+    try:
+        os.write(device, OUT_HEADER.pack(OUT_HEADER.size + 1, 0, unique | _OF_AN_INTERRUPT) + b"\0")
+    except OSError as error:
+        return error.errno == errno.EINVAL
+    return False
+
+
+def send(device: int, *parts: bytes | bytearray) -> None:
+    try:
+        os.writev(device, parts)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):  # nobody waits for the answer any more
+            raise
+
+
+def prune(device: int, node_ids: Sequence[int]) -> None:
+    """Ask the kernel to forget those of these nodes that are not in use. Before Linux 6.18 it does not understand."""
+    body = _PRUNE_OUT.pack(len(node_ids)) + array("Q", node_ids).tobytes()
+    with contextlib.suppress(OSError):
+        os.write(device, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_PRUNE, 0) + body)
 
 
 def may_register(device: int) -> bool:

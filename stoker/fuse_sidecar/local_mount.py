@@ -1,8 +1,6 @@
 """A mount on one machine: a keeper that also supervises its server, and usually its worker."""
 
 import asyncio
-import errno
-import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from stoker.protocol.channel import Disconnected
 from stoker.protocol.children import keep_running
 from stoker.protocol.config import WorkerConfig, write_config
 from stoker.protocol.control_dir import cache_dir
+from stoker.protocol.keeper_messages import DEADLINE_SECONDS
 from stoker.protocol.process import Reported, until_first
 from stoker.protocol.sockets import NobodyListens
 from stoker.protocol.worker_client import describe, drain
@@ -29,6 +28,8 @@ class MountOptions:
     allow_other: bool
     passthrough: bool
     drain_seconds: float = 300
+    resend: bool = True
+    deadline: float = DEADLINE_SECONDS
 
 
 class LocalMount:
@@ -47,7 +48,7 @@ class LocalMount:
             control = Path(name)
             given = self._worker_given
             socket = given if isinstance(given, Path) else control / "worker.sock"
-            keeper = Keeper(control, socket, self._attach)
+            keeper = Keeper(control, socket, self._attach, self._options.deadline)
             keeper.listen()
             work = [self._mount(keeper, control, socket), self._server(keeper, control)]
             worker = None
@@ -80,7 +81,8 @@ class LocalMount:
 
     async def _server(self, keeper: Keeper, control: Path) -> None:
         def replaceable(status: int) -> bool:
-            return status != UNMOUNTED and self._served and keeper.held is not None and keeper.held.connection.resend
+            held = keeper.held
+            return status != UNMOUNTED and self._served and held is not None and held.connection.outlives_its_server
 
         arguments = ["serve", str(control), "--engine", self._options.engine]
         if (status := await keep_running("stoker.fuse_sidecar", arguments, replaceable)) != UNMOUNTED:
@@ -95,7 +97,9 @@ class LocalMount:
             cache_dir(control, index).parent.mkdir(exist_ok=True)
             cache_dir(control, index).symlink_to(directory)
         options = self._options
-        await keeper.mount(self._target, options.allow_other, options.passthrough, options.engine == "direct")
+        await keeper.mount(
+            self._target, options.allow_other, options.passthrough, options.engine == "direct", resend=options.resend
+        )
         ours = mounting.mount_at(self._target)
         try:
             await keeper.ready.wait()
@@ -109,7 +113,7 @@ class LocalMount:
     def _prepare_target(self) -> None:
         target = self._target
         if (mount := mounting.mount_at(target)) and mount.fs_type == mounting.FS_TYPE:
-            if not _is_dead(target):
+            if not mounting.is_dead(target):
                 raise BadInput(f"Stoker is already mounted at {target}")
             mounting.unmount(target)  # what a killed `stoker mount` left
         try:
@@ -130,14 +134,6 @@ async def _first_answer(worker_socket: Path, attach: Attach) -> Attached:
             return await describe(worker_socket, attach)
         except (NobodyListens, Disconnected):
             await asyncio.sleep(0.01)
-
-
-def _is_dead(mountpoint: Path) -> bool:
-    try:
-        os.statvfs(mountpoint)
-    except OSError as error:
-        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
-    return False
 
 
 def _ended(role: str, status: int) -> None:

@@ -1,7 +1,11 @@
 """Names and attributes: from the sealed snapshot's file once there is one, and until then from the worker."""
 
+import contextlib
 import logging
+import os
 import sqlite3
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from stoker.api.errors import StokerError
@@ -12,11 +16,14 @@ from stoker.fuse_sidecar.worker_link import WorkerLink
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import snapshot_name
 from stoker.protocol.channel import expect
+from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.stamps import stamp_of
 from stoker.protocol.worker_messages import LISTING_PAGE
 
 log = logging.getLogger(__name__)
 
 _KEPT_PAGES = 64
+_REOPEN_SECONDS = 5
 
 
 class Metadata:
@@ -25,6 +32,7 @@ class Metadata:
         self._cache = cache
         self._pages: dict[tuple[str, int, int], list[Entry]] = {}
         self.sealed: Tree | None = None
+        self._tried = 0.0
         self.serving: messages.Serving | None = None
 
     def connected(self, serving: messages.Serving) -> None:
@@ -38,17 +46,21 @@ class Metadata:
         return self.serving is not None and self.serving.valid_seconds is None
 
     def open_sealed(self, snapshot: str) -> None:
+        self._tried = time.monotonic()
         for directory in self._cache.directories:
             path = Path(directory, snapshot_name(snapshot))
             try:
                 if not self.sealed and path.exists():
-                    self.sealed = Tree.open_sealed(path)
+                    self._file = Descriptor(os.open(path, os.O_RDONLY))
+                    self.sealed = Tree.open_sealed(path) if self._is_intact else None
             except (OSError, sqlite3.Error, StokerError) as error:
                 log.warning("cannot open the catalog, so the worker will be asked instead: %s", error)
 
     async def lookup(self, path: str) -> Entry | None:
+        with self._sealed() as tree:
+            entry = tree.lookup(path) if tree else None
         if self.sealed:
-            return self.sealed.lookup(path)
+            return entry
         return expect(await self._worker.call(messages.Lookup(path)), messages.Found).entry
 
     async def entries(self, path: str, handle: int, position: int) -> list[Entry]:
@@ -63,11 +75,30 @@ class Metadata:
         if page is None or (handle and not position):
             before = self._pages.get((path, handle, number - 1))
             after, skip = (before[-1].name, 0) if before else ("", number * LISTING_PAGE)
-            if self.sealed:
-                page = self.sealed.list_dir(path, after, skip, LISTING_PAGE)
-            else:
+            with self._sealed() as tree:
+                page = tree.list_dir(path, after, skip, LISTING_PAGE) if tree else []
+            if not self.sealed:
                 page = expect(await self._worker.call(messages.ListDir(path, after, skip)), messages.Listing).entries
         self._pages[path, handle, number] = page
         if len(self._pages) > _KEPT_PAGES:
             del self._pages[next(iter(self._pages))]
         return page[within:]
+
+    @property
+    def _is_intact(self) -> bool:
+        return stamp_of(os.fstat(self._file.fd)) is not None
+
+    @contextlib.contextmanager
+    def _sealed(self) -> Iterator[Tree | None]:
+        """What was read counts only if `sealed` is still set afterwards."""
+        if not self.sealed and self.serving and time.monotonic() - self._tried > _REOPEN_SECONDS:
+            self.open_sealed(self.serving.snapshot)
+        try:
+            yield self.sealed
+            is_damaged = self.sealed and not self._is_intact
+        except sqlite3.Error:
+            is_damaged = True
+        if is_damaged:
+            log.warning("the catalog is damaged, so the worker will be asked instead")
+            self.sealed = None
+            del self._file

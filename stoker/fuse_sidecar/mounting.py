@@ -41,6 +41,15 @@ def is_mounted(path: Path) -> bool:
     return mount_at(path) is not None
 
 
+def is_dead(mountpoint: Path) -> bool:
+    """The one question here that goes to the server, if the mount has any holder."""
+    try:
+        os.statvfs(mountpoint)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
 def check_device() -> None:
     if not os.path.exists(_DEVICE):
         raise StokerError(f"{_DEVICE} is missing: run `modprobe fuse`, or give the container the device")

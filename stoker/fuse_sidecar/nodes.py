@@ -4,12 +4,21 @@ A node id is the word index of its record, so resolving one is a read and a new 
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from struct import Struct
 from typing import NamedTuple
 
 from stoker.api.objects import DIRECTORY, Entry
 from stoker.catalog.names import directory_id
-from stoker.fuse_sidecar.state_file import BUCKETS, BUCKETS_AT, FREE_LISTS_AT, NODES_AT, NODES_END_AT, StateFile
+from stoker.fuse_sidecar.state_file import (
+    BUCKETS,
+    BUCKETS_AT,
+    FREE_LISTS_AT,
+    NODE_COUNT_AT,
+    NODES_AT,
+    NODES_END_AT,
+    StateFile,
+)
 
 ROOT = 1
 _NEXT, _LOOKUPS, _BACKING, _LENGTH = range(4)  # words of a record
@@ -17,6 +26,7 @@ _RECORD = Struct("<IIIIqq16s")  # those four, size, modification time and object
 _ID_AT = _RECORD.size - 16
 _UNIT = 32
 _MANY = 2**32 - 1
+_STRIDE = 512
 
 
 class Node(NamedTuple):
@@ -37,6 +47,11 @@ class Nodes:
         _, _, _, length, size, mtime_ns, object_id = _RECORD.unpack_from(self._memory, node_id * 4)
         start = node_id * 4 + _RECORD.size
         return Node(self._memory[start : start + length].decode(), size, mtime_ns, object_id)
+
+    @property
+    def count(self) -> int:
+        """A kill can leave it one off."""
+        return self._words[NODE_COUNT_AT]
 
     def object_id(self, node_id: int) -> bytes:
         start = node_id * 4 + _ID_AT
@@ -65,6 +80,7 @@ class Nodes:
             words[NODES_END_AT] = node_id + units * _UNIT // 4
         self._memory[node_id * 4 : node_id * 4 + len(record)] = record
         words[bucket] = node_id
+        words[NODE_COUNT_AT] += 1
         return node_id
 
     def forget(self, node_id: int, lookups: int) -> int:
@@ -84,6 +100,7 @@ class Nodes:
         free_list = FREE_LISTS_AT + _units(words[node_id + _LENGTH])
         words[node_id + _NEXT] = words[free_list]
         words[free_list] = node_id
+        words[NODE_COUNT_AT] = max(words[NODE_COUNT_AT] - 1, 0)
         return backing_id
 
     def backing(self, node_id: int) -> int:
@@ -94,12 +111,18 @@ class Nodes:
         self._words[node_id + _BACKING] = backing_id
 
     def __iter__(self) -> Iterator[int]:
-        if self._words[NODES_END_AT] == NODES_AT:
-            return
-        for node_id in filter(None, self._words[BUCKETS_AT : BUCKETS_AT + BUCKETS]):
-            while node_id:
-                yield node_id
-                node_id = self._words[node_id + _NEXT]
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[int]]:
+        """The table may change between one and the next."""
+        stride = _STRIDE if self.count > BUCKETS // _STRIDE else BUCKETS // 16
+        for start in range(BUCKETS_AT, BUCKETS_AT + BUCKETS * (self._words[NODES_END_AT] != NODES_AT), stride):
+            batch = []
+            for node_id in filter(None, self._words[start : start + stride]):
+                while node_id:
+                    batch.append(node_id)
+                    node_id = self._words[node_id + _NEXT]
+            yield batch
 
 
 def _bucket(object_id: bytes) -> int:

@@ -12,6 +12,7 @@ from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import BLOCK_SIZE, block_length, block_name, object_name
 from stoker.protocol.descriptor import Descriptor
 
+_TRIES = 20
 _KEPT_BLOCKS = 8
 """Block files held open, for the threads that share this file. Held, they cannot give their space back."""
 
@@ -62,10 +63,12 @@ class Reader:
 
     async def _read_block(self, block: int, within: int, count: int) -> bytes | bytearray:
         piece = await self.piece(block)
-        try:
-            return await _read_exactly(piece, within, count)
-        except OSError:  # the cache disk is failing, and the source is not
-            return await _read_exactly(await self._ask(block, in_memory=True) or piece, within, count)
+        for _ in range(_TRIES):
+            try:
+                return await _read_exactly(piece, within, count)
+            except OSError:  # the cache disk is failing, or the worker has taken back a block in memory
+                piece = await self._ask(block, in_memory=True) or piece
+        raise StokerError("the block that the worker handed over cannot be read")
 
     def _find(self, block: int) -> Piece | None:
         node = self._node

@@ -1,6 +1,7 @@
 """The server: answers the kernel for one mount, and holds nothing that must outlive it."""
 
 import importlib
+import logging
 from pathlib import Path
 
 from stoker.fuse_sidecar.cache_view import CacheView
@@ -12,10 +13,22 @@ from stoker.protocol.process import until_first
 ENGINES = {"direct": "stoker.fuse_sidecar.engines.direct", "pyfuse3": "stoker.fuse_sidecar.engines.libfuse"}
 
 
+class _Troubles(logging.Handler):
+    """Tells the keeper of the calls that fail, so that a pod can get an event."""
+
+    def __init__(self, keeper: KeeperLink) -> None:
+        super().__init__(logging.WARNING)
+        self._keeper = keeper
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._keeper.report(record.getMessage())
+
+
 async def serve(control_dir: Path, engine: str) -> None:
     """Returns when the file system is unmounted."""
     module = importlib.import_module(ENGINES[engine])
     keeper = KeeperLink(control_dir)
     await keeper.join()
+    logging.getLogger(FileSystem.__module__).addHandler(_Troubles(keeper))
     fs = (WritableFileSystem if keeper.connection.writable else FileSystem)(keeper, CacheView(control_dir), engine)
     await until_first(module.serve(fs, keeper), keeper.stay_joined(), fs.run())

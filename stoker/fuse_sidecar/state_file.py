@@ -16,19 +16,20 @@ BUCKETS = 1 << 20
 MAX_HANDLES = 1 << 20
 
 # Indexes into `words`, which are 32 bits wide.
-_FORMAT_AT, NODES_END_AT, HANDLES_END_AT = 0, 1, 2
+_FORMAT_AT, NODES_END_AT, HANDLES_END_AT, NODE_COUNT_AT = range(4)
 FREE_LISTS_AT = 16
 BUCKETS_AT = 1024
 HANDLES_AT = BUCKETS_AT + BUCKETS
 HANDLE_WORDS = 4
 NODES_AT = HANDLES_AT + MAX_HANDLES * HANDLE_WORDS
-_SIZE = 16 * GIB
+SIZE = 16 * GIB
+"""Of what `words` can reach. `replay` has what follows."""
 
 
 class StateFile:
     def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _SIZE)
-        self.memory = mmap.mmap(fd, _SIZE)
+        os.ftruncate(fd, max(SIZE, os.fstat(fd).st_size))
+        self.memory = mmap.mmap(fd, SIZE)
         self.words = memoryview(self.memory).cast("I")
         self.longs = memoryview(self.memory).cast("Q")
         if not self.words[_FORMAT_AT]:

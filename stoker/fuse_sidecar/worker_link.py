@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import time
@@ -15,9 +16,6 @@ from stoker.protocol.descriptor import Descriptor
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 120
-"""How long a call waits for a worker before it fails."""
-
 
 class WorkerLink:
     def __init__(self, keeper: KeeperLink) -> None:
@@ -25,6 +23,7 @@ class WorkerLink:
         self._channel: Channel | None = None
         self._connected: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._problem = "no worker has answered yet"
+        self._lost_at = time.monotonic()
         self.connection = b""
         """Differs for each connection, even of another server."""
 
@@ -44,30 +43,32 @@ class WorkerLink:
             self._connected.set_result(None)
             self._connected = asyncio.get_running_loop().create_future()
             await asyncio.shield(channel.closed)
-            self.connection = b""
+            self._channel, self.connection, self._lost_at = None, b"", time.monotonic()
             self._problem = "it closed the connection"
             log.info("lost the worker; hits go on, misses wait")
 
     async def call(
         self,
         message: Message,
-        patience: float = PATIENCE_SECONDS,
+        patience: float = math.inf,
         *,
         file: Descriptor | None = None,
         again: Message | None = None,
     ) -> Parcel:
         """`again` is what to send instead once the message may have been acted on."""
-        deadline = None
+        began = time.monotonic()
         while True:
             if self._channel:
                 try:
                     return await self._channel.call(message, *filter(None, [file]))
                 except Disconnected:
                     message = again or message
-            deadline = deadline or time.monotonic() + patience
-            done, _ = await asyncio.wait([self._connected], timeout=deadline - time.monotonic())
+            # From the loss and not from the call, so that a caller who tries again does not wait twice.
+            lost_at = time.monotonic() if self._channel else self._lost_at
+            deadline = min(began + patience, lost_at + self._keeper.deadline)
+            done, _ = await asyncio.wait([self._connected], timeout=max(deadline - time.monotonic(), 0))
             if not done:
-                raise Unavailable(f"no worker for {patience:g} s: {self._problem}")
+                raise Unavailable(f"no worker for {time.monotonic() - lost_at:.0f} s: {self._problem}")
 
     def notify(self, message: Message) -> None:
         if self._channel:

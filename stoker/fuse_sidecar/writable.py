@@ -123,8 +123,12 @@ class WritableFileSystem:
                     self.misses += 1
                     if reply.size <= BLOCK_SIZE:  # so that it outlasts a replacement on another node
                         await reader.piece(0)
-        except Exception:
-            await self.release(node, handle)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                await self.release(node, handle)
+            else:  # given up, so it may wait no more
+                self._forget_handle(node, handle)
+                self._worker.notify(messages.Release(node, handle))
             raise
 
     async def read(self, node: int, offset: int, length: int) -> bytes | bytearray:
@@ -183,10 +187,7 @@ class WritableFileSystem:
 
     async def release(self, node: int, handle: int) -> None:
         """Of a directory too."""
-        if opened := self._open.get(node):
-            opened.writers.pop(handle, None)
-            if not opened.writers:
-                del self._open[node]
+        self._forget_handle(node, handle)
         await self._ask(messages.Release(node, handle), Done)
 
     async def list_dir(self, node: int, handle: int, offset: int) -> list[messages.Child]:
@@ -205,6 +206,12 @@ class WritableFileSystem:
 
     def _opened(self, node: int) -> _Open:
         return self._open.get(node) or self._open.setdefault(node, _Open())
+
+    def _forget_handle(self, node: int, handle: int) -> None:
+        if opened := self._open.get(node):
+            opened.writers.pop(handle, None)
+            if not opened.writers:
+                del self._open[node]
 
     def _changed(self, node: int) -> None:
         if opened := self._open.get(node):

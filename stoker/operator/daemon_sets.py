@@ -12,11 +12,13 @@ from stoker.operator import render
 from stoker.operator.installation import Installation
 from stoker.operator.policy import Policy
 from stoker.protocol.config import CLIENT_LABEL, HTTP_PORT, PEER_PORT, TierConfig
+from stoker.protocol.keeper_messages import DEADLINE_SECONDS
 from stoker.protocol.status import HEALTH_ROUTE
 
 _NO_NODE_IDENTITY = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 """Where no Dataset may use it, the SDKs have no reason to look for one."""
 _FROM_POD = {"NODE_NAME": "spec.nodeName", "POD_IP": "status.podIP"}
+_SERVERS = ("python", "-m", "stoker.fuse_sidecar")
 _TLS_DIR = "/etc/stoker/peer-tls"
 _ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"
 
@@ -77,18 +79,25 @@ class DaemonSets:
             volumes.append({"name": "tls", "secret": {"secretName": secret}})
             mounts += _mounts({"tls": _TLS_DIR}, readOnly=True)
             flags = (*flags, "--tls-dir", _TLS_DIR)
-        worker = self._worker(flags) | {"resources": self._resources(tiers), "volumeMounts": mounts}
+        # Both stay until the node plugin, which an upgrade replaces too, has promised to hold the shared mounts.
+        leave = {"lifecycle": {"preStop": {"exec": {"command": [*_SERVERS, "leave", shared["shared"]]}}}}
+        worker = self._worker(flags) | leave | {"resources": self._resources(tiers), "volumeMounts": mounts}
         # It parses what any pod with a claim sends, so it gets neither the credentials nor the account's token.
-        servers = self.installation.container("servers", user=0) | {
-            "command": ["python", "-m", "stoker.fuse_sidecar", "share", shared["shared"]],
-            "resources": {"requests": self.installation.sidecar_resources.get("requests", {})},
-            "volumeMounts": _mounts(shared | caches | {"nothing": _ACCOUNT_DIR}, readOnly=True),
-        }
+        servers = (
+            self.installation.container("servers", user=0)
+            | leave
+            | {
+                "command": [*_SERVERS, "share", shared["shared"]],
+                "resources": {"requests": self.installation.sidecar_resources.get("requests", {})},
+                "volumeMounts": _mounts(shared | caches | {"nothing": _ACCOUNT_DIR}, readOnly=True),
+            }
+        )
         return {
             "serviceAccountName": self.installation.worker_service_account,
             "imagePullSecrets": self.installation.image_pull_secrets,
             "enableServiceLinks": False,
             "priorityClassName": "system-node-critical",
+            "terminationGracePeriodSeconds": int(DEADLINE_SECONDS),
             "containers": [worker, servers],
             "volumes": volumes,
         }
@@ -114,7 +123,7 @@ class DaemonSets:
                 {"name": "peers", "containerPort": PEER_PORT, "protocol": "TCP"},
             ],
             "startupProbe": health | {"periodSeconds": 1, "failureThreshold": 300},
-            "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 6},
+            "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 3, "terminationGracePeriodSeconds": 5},
         }
 
     def _environment(self) -> list[Manifest]:

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import socket
+import time
 from array import array
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,7 @@ import msgspec
 
 from stoker.api.errors import StokerError, Unavailable, from_reason
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.quarantine import Quarantine
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,9 @@ MAX_IN_HAND = 1024
 """Calls being handled at once; past it, the socket is not read."""
 MAX_UNSENT = 32 * 1024 * 1024
 """Bytes queued for an end that does not read; past it, the channel closes."""
+_COSTLY_SECONDS = 0.005
+_REST = 3
+"""An untrusted end whose message was costly is not read for this many times as long."""
 _DESCRIPTOR_WEIGHT = MAX_UNSENT // 256
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 _Number = Annotated[int, msgspec.Meta(le=2**63 - 1)]  # a reply must be able to negate it
@@ -86,8 +91,12 @@ async def answer(handler: Handler, parcel: Parcel) -> Parcel:
 
 
 class Channel:
-    def __init__(self, sock: socket.socket, incoming: Any, handler: Handler = refuse) -> None:
+    def __init__(
+        self, sock: socket.socket, incoming: Any, handler: Handler = refuse, untrusted: Quarantine | None = None
+    ) -> None:
         """`incoming` is the union of the message types that the other end may send."""
+        self._untrusted = untrusted
+        self._is_resting, self._is_reading, self._began = False, True, 0.0
         self._socket = sock
         self._decoder = msgspec.msgpack.Decoder(tuple[_Number, incoming | Done | Failed])
         self._handler = handler
@@ -138,10 +147,11 @@ class Channel:
     def _receive(self) -> None:
         try:
             size, control, _, _ = self._socket.recvmsg_into([_buffer], _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC)
+            adopt = self._untrusted.adopt if self._untrusted else Descriptor
             descriptors = [
-                Descriptor(fd) for _, kind, data in control if kind == socket.SCM_RIGHTS for fd in array("i", data)
+                adopt(fd) for _, kind, data in control if kind == socket.SCM_RIGHTS for fd in array("i", data)
             ]
-            if not size:
+            if not size or (descriptors and self._untrusted and self._untrusted.is_stuck):
                 return self.close()
             number, message = self._decoder.decode(_buffer[:size])
         except BlockingIOError:
@@ -155,18 +165,37 @@ class Channel:
             task = self._loop.create_task(self._handle(number, Parcel(message, descriptors)))
             task.add_done_callback(self._handled)
             self._in_hand.add(task)
-            if len(self._in_hand) == MAX_IN_HAND:
-                self._loop.remove_reader(self._socket.fileno())
+            if self._untrusted:
+                self._loop.call_soon(self._charge)  # right after the handler's first step
+            self._regulate()
         elif (reply := self._calls.get(-number)) and not reply.done():
             reply.set_result(Parcel(message, descriptors))
         return None
 
     def _handled(self, task: asyncio.Task[None]) -> None:
-        if len(self._in_hand) == MAX_IN_HAND and not self.closed.done():
-            self._loop.add_reader(self._socket.fileno(), self._receive)
         self._in_hand.remove(task)
+        self._regulate()
+
+    def _charge(self) -> None:
+        if (cost := time.thread_time() - self._began) > _COSTLY_SECONDS and not self.closed.done():
+            self._rest(True)
+            self._loop.call_later(_REST * cost, self._rest, False)
+
+    def _rest(self, is_resting: bool) -> None:
+        self._is_resting = is_resting
+        self._regulate()
+
+    def _regulate(self) -> None:
+        wanted = len(self._in_hand) < MAX_IN_HAND and not self._is_resting
+        if wanted != self._is_reading and not self.closed.done():
+            self._is_reading = wanted
+            if wanted:
+                self._loop.add_reader(self._socket.fileno(), self._receive)
+            else:
+                self._loop.remove_reader(self._socket.fileno())
 
     async def _handle(self, number: int, parcel: Parcel) -> None:
+        self._began = time.thread_time()
         reply = await answer(self._handler, parcel)
         if number:
             self._send(-number, reply)

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+
+from stoker.protocol.heartbeat import FROZEN_SECONDS, Pulse
+from stoker.protocol.process import spawn
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +24,26 @@ _prctl = ctypes.CDLL(None).prctl
 
 async def run_child(module: str, arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> int:
     """Run a module to its end and return its exit status. It stops when this is cancelled, or this process dies."""
+
+    async def kill_if_frozen() -> None:
+        await pulse.stopped()
+        log.warning("%s has been frozen for %d s; killing it", module, FROZEN_SECONDS)
+        child.kill()
+
+    pulse = Pulse()
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
         stdin=subprocess.DEVNULL,
-        pass_fds=pass_fds,
+        env=os.environ | pulse.environment,
+        pass_fds=[*pass_fds, pulse.theirs.fd],
         start_new_session=True,  # Ctrl-C is for the parent, which stops its children in order
         preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
+    watchdog = spawn(kill_if_frozen())
     try:
         return await _exit_status(child)
     finally:
+        watchdog.cancel()
         for stop in (child.terminate, child.kill):
             if child.poll() is None:
                 stop()

@@ -11,6 +11,13 @@ MAX_BACKING_IDS = 1 << 20
 """Passthrough registrations per mount. Each pins about 300 bytes of kernel memory and a cache file's inode."""
 MAX_RELEASE = 4096
 MAX_WRITERS = 64
+MAX_CALLERS = 512
+MAX_TROUBLE = 500
+DEADLINE_SECONDS = 360.0
+"""How long a call waits for a part of Stoker that is away. kubelet's longest back-off is five minutes."""
+
+Thread = Annotated[int, Meta(gt=0, lt=2**31)]
+"""As the kernel names it in requests. Only the keeper is sure to see it."""
 
 
 class Connection(Struct, frozen=True):
@@ -18,11 +25,17 @@ class Connection(Struct, frozen=True):
 
     passthrough: bool = False
     resend: bool = False
+    replay: bool = False
+    """Whether, for want of `resend`, servers keep the requests that they have read in the state file."""
     writable: bool = False
     anyone_writes: bool = False
     """Whether modes go unchecked, so that a pod of any user can write."""
     direct_writes: bool = False
     """Whether a write that bypasses the page cache also invalidates it."""
+
+    @property
+    def outlives_its_server(self) -> bool:
+        return self.resend or self.replay
 
 
 class Join(Message, frozen=True):
@@ -37,6 +50,7 @@ class Joined(Message, frozen=True):
 
     connection: Connection
     pid: int
+    deadline: float = DEADLINE_SECONDS
 
 
 class Ready(Message, frozen=True):
@@ -45,6 +59,25 @@ class Ready(Message, frozen=True):
 
 class AwaitReady(Message, frozen=True):
     pass
+
+
+class Leave(Message, frozen=True):
+    """The server's pod is about to go. Answered by a keeper that holds the mount and will wait for the next server."""
+
+
+class Trouble(Message, frozen=True):
+    """A call has failed, and those who use the mount should hear why."""
+
+    message: Annotated[str, Meta(max_length=MAX_TROUBLE)]
+
+
+class AskSignals(Message, frozen=True):
+    callers: Annotated[list[Thread], Meta(max_length=MAX_CALLERS)]
+
+
+class Signals(Message, frozen=True):
+    stopping: list[bool | None]
+    """For each caller, whether it has been told to stop; None if the keeper cannot see it."""
 
 
 class ConnectWorker(Message, frozen=True):
@@ -64,10 +97,8 @@ class Release(Message, frozen=True):
 
 
 class Compare(Message, frozen=True):
-    """Threads, as the kernel names them in requests. Only the keeper is sure to see them."""
-
-    closer: Annotated[int, Meta(gt=0, lt=2**31)]
-    writers: Annotated[list[Annotated[int, Meta(gt=0, lt=2**31)]], Meta(max_length=MAX_WRITERS)]
+    closer: Thread
+    writers: Annotated[list[Thread], Meta(max_length=MAX_WRITERS)]
 
 
 class Compared(Message, frozen=True):
@@ -75,5 +106,5 @@ class Compared(Message, frozen=True):
     """Whether the closer's process is none of the writers', while one of those still runs."""
 
 
-ToKeeper = Join | Ready | AwaitReady | ConnectWorker | Register | Release | Compare
-FromKeeper = Joined | Registered | Compared
+ToKeeper = Join | Ready | AwaitReady | Leave | Trouble | AskSignals | ConnectWorker | Register | Release | Compare
+FromKeeper = Joined | Registered | Compared | Signals

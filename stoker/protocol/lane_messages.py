@@ -42,6 +42,7 @@ class Write(Message, frozen=True):
 
 class Written(Message, frozen=True):
     errno: int
+    crc32c: int = 0
 
 
 class Discard(Message, frozen=True):

@@ -81,6 +81,8 @@ class SnapshotInfo(Struct, frozen=True, kw_only=True):
     total_bytes: int
     file_size: int
     holder: str
+    checksum: int | None = None
+    """Of the holder's sealed file."""
 
 
 class JobPin(Struct, frozen=True, array_like=True):

@@ -13,6 +13,7 @@ from typing import Any
 import uvloop
 
 from stoker.api.errors import BadInput, StokerError
+from stoker.protocol import heartbeat
 
 _background: set[asyncio.Task[Any]] = set()
 
@@ -25,6 +26,7 @@ def run(role: str, main: Coroutine[Any, Any, None]) -> bool:
     """True if `main` ended, False if SIGINT or SIGTERM cancelled it. An expected failure is one line and status 1."""
 
     async def until_signalled() -> bool:
+        heartbeat.beat()
         task = asyncio.ensure_future(main)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())

@@ -82,6 +82,8 @@ class DatasetStatus(_Status, kw_only=True):
     live: bool = False
     cache_full: bool = False
     """Whether, in the last minute, this worker had no room to keep a block that it owns."""
+    damaged_files: int = 0
+    """Cache files that were found changed or gone since the worker started, and dropped."""
     pending_bytes: int = 0
     """Of files that were closed on this node, and that the store does not have yet."""
     pending_files: int = 0

@@ -33,6 +33,8 @@ class Attach(Message, frozen=True, kw_only=True):
     reader: str = ""
     mount: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,64}$")] = ""
     """A mount that wants to write gives an id, and the same one for as long as it lasts."""
+    resumes: bool = False
+    """Whether the mount exists already. If its snapshot is then nowhere to be found, it gets the newest."""
     protocol: int = PROTOCOL
 
 

@@ -39,6 +39,10 @@ class _NoSuchKey(Exception):
     """Also stands for a key whose version is not the one asked for."""
 
 
+class _Expired(AccessDenied, Unavailable):
+    """Of credentials that have worked. Whoever renews them may be a little late, so it is tried again."""
+
+
 class S3Store(Store):
     def __init__(self, profile: Profile, transport: Transport) -> None:
         self.name = f"s3+{profile.endpoint / profile.bucket}" if profile.endpoint else f"s3://{profile.bucket}"
@@ -46,6 +50,7 @@ class S3Store(Store):
         self._profile = profile
         self._service = "s3express" if profile.zone else "s3"
         self._transport = transport
+        self._was_admitted = False
         self._move_to(profile.region)
         self.writer = XmlWriter(profile.bucket, self._send)
 
@@ -147,6 +152,7 @@ class S3Store(Store):
         url = f"{self._origin}{path}?{query}" if query else self._origin + path
         async with self._transport.request(method, url, headers, body=body) as response:
             if response.status in (200, 204, 206):
+                self._was_admitted = True
                 return await receive(response)
             code, home = s3_xml.parse_error(await read_document(response))
         status = response.status
@@ -163,13 +169,15 @@ class S3Store(Store):
         suspect = code in _EXPIRED or code in _BAD_KEYS or (method == "HEAD" and status in (400, 403))
         if suspect and await self._profile.supply.renew(keys):
             raise Unavailable(f"the store refused the credentials ({code or status})")
+        if method == "HEAD" and status == 400 and keys:
+            await self.list_page(Query(key, limit=1))  # whose refusal has a body
         raise self._failure(status, code, keys)
 
     def _failure(self, status: int, code: str, keys: Keys | None) -> StokerError:
         if code in ("NoSuchBucket", "InvalidBucketName"):
             return no_bucket(self._profile.bucket)
         if code in _EXPIRED:
-            return AccessDenied(f"the credentials have expired ({code})")
+            return (_Expired if self._was_admitted else AccessDenied)(f"the credentials have expired ({code})")
         if code in _BAD_KEYS:
             return AccessDenied(f"the store refused the credentials ({code})")
         if code == "RequestTimeTooSkewed":

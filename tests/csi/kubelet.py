@@ -37,6 +37,13 @@ class FakeWorker:
 class FakeCluster:
     def __init__(self, objects):
         self._objects = objects
+        self.events, self.deleted = [], False
+
+    async def warn(self, pod, reason, message):
+        self.events.append((pod, reason, message))
+
+    async def is_past_its_end(self, pod):
+        return self.deleted
 
     async def metadata(self, path):
         return self._objects.get(path)
@@ -55,6 +62,7 @@ class Kubelet:
         self.records = self.directory / "plugins/csi.stoker.dev/mounts"
         self.cache = root / CACHE.lstrip("/")
         self.workers = []
+        self.deadline = 0.2
         self.metadata = {}
         """What the API server holds, by path."""
         for folder in (self.directory / "plugins_registry", self.cache):
@@ -65,10 +73,9 @@ class Kubelet:
         return self.workers[-1]
 
     async def start_plugin(self):
-        node = Node("node1", self.root, 0.5)
-        self._plugin = asyncio.create_task(
-            serve(node, self.directory, self.root / "ready", FakeCluster(self.metadata), None)
-        )
+        node = Node("node1", self.root, 0.5, self.deadline)
+        self.cluster = FakeCluster(self.metadata)
+        self._plugin = asyncio.create_task(serve(node, self.directory, self.root / "ready", self.cluster, None))
         self._endpoint = self.directory / "plugins_registry/csi.stoker.dev-reg.sock"
         async with asyncio.timeout(10):
             while not self._endpoint.exists():

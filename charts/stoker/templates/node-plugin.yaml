@@ -33,7 +33,7 @@ spec:
       # The kernel names a caller only if the mounter can see it. That tells a writer's close from its child's.
       hostPID: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      # It exits at once when it is being replaced. After an uninstall it stays, as only it can unmount its volumes.
+      # It stays until each of its mounts has a server to hold it; after an uninstall, until they are unmounted.
       terminationGracePeriodSeconds: {{ int .Values.nodePlugin.lingerSeconds }}
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
@@ -49,6 +49,7 @@ spec:
             - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
             - --ready-file=/tmp/registered
             - --daemon-set={{ .Release.Namespace }}/stoker-node-plugin
+            - --deadline={{ int .Values.nodePlugin.deadlineSeconds }}
             {{- if .Values.hostMountNamespaces }}
             - --host-mount-dir=/mnt/stoker
             {{- end }}

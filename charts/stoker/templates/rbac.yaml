@@ -48,13 +48,14 @@ rules:
   - {apiGroups: [stoker.dev], resources: [datasets], verbs: [get, list]}
   - {apiGroups: [stoker.dev], resources: [cacheruntimes], verbs: [list]}
 ---
-# To find the job that a pod belongs to, and why its Dataset is not ready.
+# To find the job that a pod belongs to and why its Dataset is not ready, and to tell it of trouble with a mount.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: stoker-node-plugin
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   - {apiGroups: [stoker.dev], resources: [datasets], verbs: [get]}

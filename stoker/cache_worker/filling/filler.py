@@ -4,8 +4,10 @@
 they already have, so two workers that disagree about the members cannot wait for each other.
 """
 
+import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -29,6 +31,8 @@ from stoker.protocol.worker_messages import Located
 
 log = logging.getLogger(__name__)
 
+_LOADING_SECONDS = 0.5
+
 T = TypeVar("T")
 Found = Located | Descriptor
 """Where a block is in the cache, or a memory file that holds it if the cache cannot."""
@@ -45,6 +49,7 @@ class Filler:
         """Set while the store refuses the credentials."""
         self._link = link
         self._lanes = lanes
+        self._loaded_by = time.monotonic() + _LOADING_SECONDS
         self._copying: SingleFlight[Found | None] = SingleFlight()
         self._owning: SingleFlight[Found] = SingleFlight()
 
@@ -54,6 +59,8 @@ class Filler:
 
     async def get(self, file: File, block: int, urgency: Urgency, gather: bool = True) -> Found:
         """With `gather`, a large object that fits this node also comes together in one file, for passthrough."""
+        if urgency is Urgency.DEMAND and (early := await self.before_the_ledger(file, block)):
+            return early
         await self.cache.loaded()
         found: Found | None = self.cache.find(file, block)
         if not found and (owners := self.share.route(file, block)):
@@ -62,6 +69,18 @@ class Filler:
         if gather and isinstance(found, Located) and found.name == block_name(file.id, block):
             return await self._gather(file, block) or found
         return found
+
+    async def before_the_ledger(self, file: File, block: int) -> Descriptor | None:
+        """A large cache takes a while to load, and no reader waits for that. None once it is loaded."""
+        if self.cache.is_loaded:
+            return None
+        with contextlib.suppress(OSError):
+            if part := self.cache.open_unlisted(file, block):
+                return await in_memory(part)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.cache.loaded(), self._loaded_by - time.monotonic())
+            return None
+        return await self.past_the_cache(file, block)
 
     async def part(self, file: File, block: int) -> FilePart:
         """A block, for the worker itself to read."""
@@ -85,7 +104,7 @@ class Filler:
 
         await self.cache.loaded()
         located = self.cache.find(file, block)
-        return located or await _once(self._owning, self._lanes.source_gate, file, block, urgency, fill)
+        return located or await self._once(self._owning, self._lanes.source_gate, file, block, urgency, fill)
 
     async def keep(self, file: File, block: int, holder: Member | None = None) -> bool:
         """Whether this node now holds the block as its owner. One that is missing is taken from `holder`."""
@@ -102,7 +121,7 @@ class Filler:
         async def fetch() -> Descriptor:
             return await in_memory(await self._download(file, block, Urgency.DEMAND))
 
-        async with self._lanes.source_gate.passage(Urgency.DEMAND, block_length(file.stored.size, block)):
+        async with self._lanes.source_gate.passage(Urgency.DEMAND, block_length(file.stored.size, block), self.uid):
             return await _despite_lanes(fetch)
 
     def close(self) -> None:
@@ -117,7 +136,7 @@ class Filler:
             payload = await self._ask(peers, file, block, urgency, fill)
             return await self._store(file, block, payload, urgency, self.share.owns(file, block)) if payload else None
 
-        return await _once(self._copying, self._lanes.peer_gate, file, block, urgency, copy)
+        return await self._once(self._copying, self._lanes.peer_gate, file, block, urgency, copy)
 
     async def _ask(
         self, peers: Iterable[Member], file: File, block: int, urgency: Urgency, fill: bool
@@ -137,9 +156,12 @@ class Filler:
         return None
 
     async def _download(self, file: File, block: int, urgency: Urgency) -> Payload:
+        configs = self._link.configs
         try:
             payload = await self._lanes.read_source(self.uid, self._link, file.stored, block, urgency)
         except AccessDenied as error:
+            if self._link.configs is not configs:  # new credentials have come meanwhile
+                return await self._download(file, block, urgency)
             self.problem = error
             raise
         self.problem = None
@@ -159,20 +181,20 @@ class Filler:
             await self.cache.put_in_whole(file, block, part)
         return self.cache.find(file, block)
 
-
-async def _once(
-    flights: SingleFlight[T],
-    gate: Gate,
-    file: File,
-    block: int,
-    urgency: Urgency,
-    work: Callable[[], Coroutine[Any, Any, T]],
-) -> T:
-    """The gate comes before the flight, so a reader never joins one that is still queueing at a lower urgency."""
-    key = (file.id, block)
-    passage = gate.passage(urgency, block_length(file.stored.size, block))
-    async with contextlib.nullcontext() if key in flights else passage:
-        return await flights.do(key, lambda: _despite_lanes(work))
+    async def _once(
+        self,
+        flights: SingleFlight[T],
+        gate: Gate,
+        file: File,
+        block: int,
+        urgency: Urgency,
+        work: Callable[[], Coroutine[Any, Any, T]],
+    ) -> T:
+        """The gate comes before the flight, so a reader never joins one that is still queueing at a lower urgency."""
+        key = (file.id, block)
+        passage = gate.passage(urgency, block_length(file.stored.size, block), self.uid)
+        async with contextlib.nullcontext() if key in flights else passage:
+            return await flights.do(key, lambda: _despite_lanes(work))
 
 
 async def _despite_lanes(work: Callable[[], Awaitable[T]]) -> T:

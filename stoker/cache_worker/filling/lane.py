@@ -46,10 +46,9 @@ class Lane:
                 payload = self._tickets[ticket]
                 assert payload
                 try:
-                    await payload.write(parcel.descriptors[0], offset)
+                    return messages.Written(0, await payload.write(parcel.descriptors[0], offset))
                 except OSError as error:
                     return messages.Written(error.errno or errno.EIO)
-                return messages.Written(0)
             case messages.Discard(tickets):
                 for ticket in tickets:
                     self._tickets.pop(ticket, None)

@@ -75,10 +75,11 @@ class _Ticket:
         self.number = next(self._numbers)
         self._lane = lane
 
-    async def write(self, file: Descriptor, offset: int) -> None:
-        reply = await self._lane.channel.call(messages.Write(self.number, offset), file)
-        if number := expect(reply, messages.Written).errno:
-            raise OSError(number, os.strerror(number))
+    async def write(self, file: Descriptor, offset: int) -> int:
+        written = expect(await self._lane.channel.call(messages.Write(self.number, offset), file), messages.Written)
+        if written.errno:
+            raise OSError(written.errno, os.strerror(written.errno))
+        return written.crc32c
 
     def __del__(self) -> None:
         self._lane.discard(self.number)

@@ -3,12 +3,15 @@
 A member that joins takes its share evenly from all the others, and the next in rank is who had the block before.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from hashlib import blake2b
 
 from stoker.protocol.config import Member
 
+_REMEMBERED = 1024
+"""A miss asks several times, and ranking a thousand members takes a millisecond."""
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -18,8 +21,12 @@ class Placement:
         self.owners = sorted((member for member in members if member.weight), key=lambda member: member.name)
         self.weight = sum(member.weight for member in self.owners)
         self._seeds = [(_hash(member.name.encode()), member.weight) for member in self.owners]
+        self._remembered = functools.lru_cache(_REMEMBERED)(self._rank)
 
     def ranked(self, key: bytes, block: int = 0) -> list[Member]:
+        return self._remembered(key, block)
+
+    def _rank(self, key: bytes, block: int) -> list[Member]:
         if len(self.owners) < 2:
             return self.owners
         point = _hash(key) + block * _GOLDEN

@@ -88,7 +88,7 @@ class PeerServer:
         part = FilePart(reply.descriptors[0], reply.message.offset, reply.message.length)
         try:
             if body := _read_at_once(part):
-                wire.send(Data(crc32c(body)), body)
+                wire.send(Data(part.checked(crc32c(body))), body)
                 return
             async with self._sending:
                 wire.send(*await asyncio.to_thread(_read, part))
@@ -112,4 +112,4 @@ def _read_at_once(part: FilePart) -> bytearray | None:
 
 def _read(part: FilePart) -> tuple[Data, bytes]:
     body = part.read()
-    return Data(crc32c(body)), body
+    return Data(part.checked(crc32c(body))), body

@@ -15,6 +15,7 @@ from stoker.cache_worker.snapshots.key_ranges import KeyRange
 from stoker.cache_worker.snapshots.scan import T, by_directory, by_key_range
 from stoker.catalog.draft import Draft
 from stoker.catalog.names import is_path, objection, prefix_of, split
+from stoker.catalog.tree import Tree
 from stoker.protocol.worker_messages import LISTING_PAGE
 from stoker.sources.base import Page, Source
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 class Lister:
     def __init__(self, file: CatalogFile, link: SourceLink) -> None:
         self.catalog = file
-        self.tree = file.tree
         self.sealed = not isinstance(file.tree, Draft)
         self.problem: StokerError | None = None
         """Why the scan is not getting on."""
@@ -32,6 +32,10 @@ class Lister:
         self._link = link
         self._unscanned = [KeyRange()]
         self._asking: SingleFlight[None] = SingleFlight()
+
+    @property
+    def tree(self) -> Tree:
+        return self.catalog.tree
 
     async def source(self) -> Source:
         source = await self._link.get()
@@ -71,8 +75,11 @@ class Lister:
             log.warning("the source holds no files")
 
     def close(self) -> None:
-        self._asking.cancel()
+        self.stop()
         self.catalog.close()
+
+    def stop(self) -> None:
+        self._asking.cancel()
 
     async def _persist(self, step: Callable[[], Awaitable[T]]) -> T:
         for pause in pauses():
@@ -95,7 +102,7 @@ class Lister:
     async def _add(self, page: Page, for_reader: bool) -> None:
         async with self.catalog.growing(page, for_reader):
             if self._draft:
-                self._draft.add(page.objects, page.prefixes, page.left_out)
+                self.catalog.change(lambda draft: draft.add(page.objects, page.prefixes, page.left_out))
 
     async def _add_scanned(self, page: Page) -> None:
         await self._add(page, for_reader=False)
@@ -109,7 +116,7 @@ class Lister:
             page = Page([stored] if stored else [], [f"{path}/"] if is_dir else [])
         await self._add(page, for_reader=True)
         if self._draft:
-            self._draft.settle(path)
+            self.catalog.change(lambda draft: draft.settle(path))
 
     async def _list(self, prefix: str, for_reader: bool = True) -> None:
         if self._draft and self._draft.has_directory(prefix) and not self._draft.is_listed(prefix):
@@ -126,7 +133,7 @@ class Lister:
                     if self._is_scanned(prefix):
                         break
         if self._draft:
-            self._draft.mark_listed(prefix)
+            self.catalog.change(lambda draft: draft.mark_listed(prefix))
 
     async def _subdirectories(self, prefix: str) -> list[str]:
         await self._list(prefix, for_reader=False)

@@ -5,7 +5,9 @@ answer. Then they copy the file.
 """
 
 import asyncio
+import contextlib
 import logging
+import sqlite3
 import time
 from collections.abc import Callable
 from typing import Self
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 LOST_SECONDS = 20
 """How long a snapshot's only holder may be away. A worker that restarts carries on with its scan."""
 _POLL_SECONDS = 0.1
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 Question = Lookup | ListDir | peer.FindFile | peer.Describe | peer.ReadCatalog
 
@@ -81,6 +84,7 @@ class Snapshot:
             total_bytes=summary.total_bytes,
             file_size=lister.catalog.size,
             holder=self._home.roster.me.name,
+            checksum=lister.catalog.checksum,
         )
 
     @property
@@ -89,7 +93,8 @@ class Snapshot:
 
     @property
     def tree(self) -> Tree:
-        assert isinstance(self._known, Lister)
+        if not isinstance(self._known, Lister):
+            raise NotFound(f"worker {self._home.roster.me.name} has no file of snapshot {self.id}")
         return self._known.tree
 
     @property
@@ -108,6 +113,13 @@ class Snapshot:
     def start(self) -> None:
         if not self._task and not self.sealed.is_set():
             self._task = spawn(self._finish())
+
+    def tidy(self) -> None:
+        if isinstance(lister := self._known, Lister) and lister.sealed:
+            if not lister.catalog.is_intact:
+                self._disown(lister)
+            elif lister.catalog.is_misplaced and (not self._task or self._task.done()):
+                self._task = spawn(self._put_back(lister.catalog))
 
     def close(self) -> None:
         self._problem = NotFound(f"snapshot {self.id} is gone")
@@ -129,13 +141,22 @@ class Snapshot:
         return expect(await self._ask(ListDir(path, after, skip)), Listing).entries
 
     async def file(self, path: str, opened: bytes = b"") -> File | None:
-        if isinstance(self._known, Lister):
-            return await self._known.file(path)
         return expect(await self._ask(peer.FindFile(path)), peer.FoundFile).file
 
     async def answer(self, question: Question) -> Parcel:
         if not isinstance(lister := self._known, Lister):
             raise NotFound(f"worker {self._home.roster.me.name} has no file of snapshot {self.id}")
+        try:
+            reply = await self._answer(lister, question)
+            if lister.catalog.is_intact:
+                return reply
+        except sqlite3.Error as error:
+            if lister.catalog.is_intact and getattr(error, "sqlite_errorcode", 0) & 0xFF not in _CORRUPT:
+                raise
+        self._disown(lister)
+        raise NotFound(f"worker {self._home.roster.me.name} had a damaged file of snapshot {self.id}")
+
+    async def _answer(self, lister: Lister, question: Question) -> Parcel:
         match question:
             case Lookup(path):
                 return Parcel(Found(await lister.lookup(path)))
@@ -152,14 +173,37 @@ class Snapshot:
                 return Parcel(peer.Extent(part.offset, part.length), [part.file])
 
     async def _ask(self, question: Question) -> Parcel:
-        while not isinstance(self._known, Lister):
+        while True:
+            known = self._known
             try:
-                return Parcel((await self._call(self._known.holder, question)).message)
+                if isinstance(known, Lister):
+                    return await self.answer(question)
+                return Parcel((await self._call(known.holder, question)).message)
             except (PeerDown, NotFound):
+                if isinstance(known, Lister) and known is self._known:
+                    raise
                 if isinstance(self._problem, NotFound):
                     raise self._problem from None
                 await asyncio.sleep(_POLL_SECONDS)  # until the holder is back, or another is found
-        return await self.answer(question)
+
+    def _disown(self, lister: Lister) -> None:
+        """From here on it is like any snapshot that is elsewhere: copied if a peer has it, and otherwise lost."""
+        if lister is self._known:
+            log.warning("dropping the damaged catalog of snapshot %s", self.id)
+            self._known = self.info
+            lister.stop()
+            lister.catalog.remove()
+            self.sealed.clear()
+            if self._task:
+                self._task.cancel()
+            self._task = spawn(self._finish())
+
+    async def _put_back(self, catalog: CatalogFile) -> None:
+        for pause in pauses():
+            with contextlib.suppress(StokerError):
+                await catalog.put_back()
+                return
+            await asyncio.sleep(pause)
 
     async def _call(self, holder: str, question: Question) -> Frame:
         if not (member := self._home.roster.named(holder)):
@@ -177,7 +221,7 @@ class Snapshot:
 
     async def _follow(self) -> None:
         seen, retries = time.monotonic(), pauses()
-        while time.monotonic() - seen < LOST_SECONDS:
+        while time.monotonic() - seen < LOST_SECONDS and self._home.roster.others:
             pause = _POLL_SECONDS * 2
             if info := await self._locate():
                 try:
@@ -209,5 +253,5 @@ class Snapshot:
             return Bytes((await self._call(info.holder, peer.ReadCatalog(block))).body)
 
         cache = self._home.cache
-        file = await CatalogFile.copy(cache.tiers[-1], cache.shelves[-1], self.id, info.file_size, read)
+        file = await CatalogFile.copy(cache.tiers[-1], cache.shelves[-1], self.id, info.file_size, info.checksum, read)
         self._known = Lister(file, self._home.link)

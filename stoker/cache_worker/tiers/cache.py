@@ -5,6 +5,7 @@ one. Block files are for an object that does not fit, and for the blocks that th
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import time
@@ -18,8 +19,9 @@ from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.payload import FilePart, Payload
 from stoker.cache_worker.tiers.shelf import Shelf, block_key
 from stoker.cache_worker.tiers.tier import Tier
-from stoker.protocol.cache_files import BLOCK_SIZE, block_count, block_length
+from stoker.protocol.cache_files import BLOCK_SIZE, block_count, block_length, block_name, object_name
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.stamps import stamp_of
 from stoker.protocol.worker_messages import Located
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,10 @@ class Cache:
     def is_full(self) -> bool:
         return time.monotonic() - max(self._complained, self._overflowed) < _COMPLAINT_SECONDS
 
+    @property
+    def is_loaded(self) -> bool:
+        return all(tier.loaded.is_set() for tier in self.tiers)
+
     async def loaded(self) -> None:
         for tier in self.tiers:
             await tier.loaded.wait()
@@ -78,6 +84,9 @@ class Cache:
         for tier, shelf in enumerate(self.shelves):
             if file.id in shelf.block_files and (standing := shelf.standing(block_key(file.id, block))) is not None:
                 yield Copy(tier, shelf, block_key(file.id, block), standing)
+
+    def has_any(self, file: File) -> bool:
+        return any(file.id in shelf.block_files or shelf.standing(file.id) is not None for shelf in self.shelves)
 
     def files_of(self, file: File) -> list[Copy]:
         found = []
@@ -109,6 +118,17 @@ class Cache:
             if located := self.find(file, block, touch):
                 opened = os.open(f"{self.shelves[located.cache_dir].directory}/{located.name}", os.O_RDONLY)
                 return FilePart(Descriptor(opened), located.offset, block_length(file.stored.size, block))
+        return None
+
+    def open_unlisted(self, file: File, block: int) -> FilePart | None:
+        """Without the ledger, as a server would."""
+        size, length = file.stored.size, block_length(file.stored.size, block)
+        names = ((object_name(file.id), size, block * BLOCK_SIZE), (block_name(file.id, block), length, 0))
+        for shelf, (name, expected, offset) in itertools.product(self.shelves, names):
+            with contextlib.suppress(OSError):
+                opened = Descriptor(os.open(f"{shelf.directory}/{name}", os.O_RDONLY))
+                if (stat := os.fstat(opened.fd)).st_size == expected and stamp_of(stat) is not None:
+                    return FilePart(opened, offset, length)
         return None
 
     def is_kept(self, file: File, block: int) -> bool:
@@ -264,6 +284,5 @@ class Cache:
                 self._complained = time.monotonic()
                 log.warning("cannot write to the cache, so reads are passing it by: %s", error)
             if isinstance(error, FileNotFoundError):  # the directory was wiped
-                for shelf in self.shelves:
-                    with contextlib.suppress(OSError):
-                        shelf.make_directories()
+                for tier in self.tiers:
+                    tier.mend()

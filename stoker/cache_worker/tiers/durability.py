@@ -1,20 +1,23 @@
-"""Telling which cache files a crash of the machine may have damaged.
+"""Telling which cache files a crash may have damaged.
 
 A file is renamed into place only when it is whole, which covers a killed process. After a power cut, though, a name can
 have reached the disk without its bytes. Syncing each file would halve the fill rate, so the whole file system is synced
-now and then and the time written down. After a reboot, whatever changed later than that is thrown away.
+now and then and the time written down. After an unclean stop, whatever changed later than that is verified.
 """
 
 import ctypes
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from stoker.protocol.descriptor import Descriptor
 
 SYNC_SECONDS = 30
+RUNNING = "running"
+"""A file that a worker removes when it stops of its own accord."""
 _CLOCK_SLACK_NS = 100_000_000  # file times come from a coarser clock
 _libc = ctypes.CDLL(None)
 
@@ -22,19 +25,30 @@ _libc = ctypes.CDLL(None)
 class _Mark(msgspec.Struct):
     boot: str
     synced_ns: int
+    stamped: bool = False
+
+
+class Past(NamedTuple):
+    """How the last worker left a cache directory."""
+
+    unsynced_since: int | None
+    """None after a clean stop, with the machine up since."""
+    rebooted: bool
+    stamped: bool
+    """Whether its files have checksums."""
 
 
 def _boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def doubtful_since(root: Path) -> int | None:
-    """Files changed after this time cannot be trusted. None if the machine has been up since they were written."""
+def past(root: Path) -> Past:
     try:
         mark = msgspec.json.decode((root / "synced.json").read_bytes(), type=_Mark)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return 0
-    return None if mark.boot == _boot() else mark.synced_ns
+    except (OSError, msgspec.DecodeError):
+        return Past(0, rebooted=True, stamped=True)
+    rebooted = mark.boot != _boot()
+    return Past(mark.synced_ns if rebooted or (root / RUNNING).exists() else None, rebooted, mark.stamped)
 
 
 def sync(root: Path) -> None:
@@ -46,7 +60,7 @@ def sync(root: Path) -> None:
 
 def mark(root: Path, synced_ns: int) -> None:
     with open(root / "synced.tmp", "wb") as file:
-        file.write(msgspec.json.encode(_Mark(_boot(), synced_ns)))
+        file.write(msgspec.json.encode(_Mark(_boot(), synced_ns, stamped=True)))
         file.flush()
         os.fsync(file.fileno())
     (root / "synced.tmp").rename(root / "synced.json")

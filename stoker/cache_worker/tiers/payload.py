@@ -4,24 +4,27 @@ import asyncio
 import os
 from typing import NamedTuple, Protocol
 
+from crc32c import crc32c
+
 from stoker.api.quantities import KIB
+from stoker.protocol import stamps
 from stoker.protocol.descriptor import Descriptor
 
 WORTH_A_THREAD = 512 * KIB
 
 
 class Payload(Protocol):
-    async def write(self, file: Descriptor, offset: int) -> None: ...
+    async def write(self, file: Descriptor, offset: int) -> int:
+        """Returns the bytes' CRC32C."""
 
 
 class Bytes(NamedTuple):
     data: bytes | memoryview
 
-    async def write(self, file: Descriptor, offset: int) -> None:
+    async def write(self, file: Descriptor, offset: int) -> int:
         if len(self.data) < WORTH_A_THREAD:
-            write_all(file, self.data, offset)
-        else:
-            await asyncio.to_thread(write_all, file, self.data, offset)
+            return _write_and_sum(file, self.data, offset)
+        return await asyncio.to_thread(_write_and_sum, file, self.data, offset)
 
 
 class FilePart(NamedTuple):
@@ -29,8 +32,19 @@ class FilePart(NamedTuple):
     offset: int
     length: int
 
-    async def write(self, file: Descriptor, offset: int) -> None:
-        await asyncio.to_thread(lambda: write_all(file, self.read(), offset))
+    async def write(self, file: Descriptor, offset: int) -> int:
+        def copy() -> int:
+            return self.checked(_write_and_sum(file, self.read(), offset))
+
+        return await asyncio.to_thread(copy)
+
+    def checked(self, crc: int) -> int:
+        """Raises if this is all of a cache file, and `crc` is not what it had when it was filled."""
+        stat = os.fstat(self.file.fd)
+        if stat.st_size == self.length and stamps.stamp_of(stat) not in (None, stamps.PENDING, stamps.checksum([crc])):
+            stamps.condemn(self.file.fd)
+            raise OSError("a cache file does not match its checksum")
+        return crc
 
     def read(self) -> bytes:
         data = os.pread(self.file.fd, self.length, self.offset)
@@ -43,6 +57,11 @@ def write_all(file: Descriptor, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[os.pwrite(file.fd, rest, offset + len(data) - len(rest)) :]
+
+
+def _write_and_sum(file: Descriptor, data: bytes | memoryview, offset: int) -> int:
+    write_all(file, data, offset)
+    return crc32c(data)
 
 
 async def in_memory(payload: Payload) -> Descriptor:

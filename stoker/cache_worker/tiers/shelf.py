@@ -6,6 +6,7 @@ the ledger is rebuilt from it at start.
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 from collections import Counter
@@ -14,14 +15,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.api.quantities import KIB
+from stoker.cache_worker.pacing import paced
+from stoker.cache_worker.tiers import verifying
+from stoker.cache_worker.tiers.durability import Past
 from stoker.cache_worker.tiers.eviction import Ledger, Standing, Totals, charge
 from stoker.cache_worker.tiers.payload import Payload
 from stoker.cache_worker.tiers.sparse import SUFFIX, SparseFile
 from stoker.cache_worker.tiers.unlinked import Unlinked
+from stoker.protocol import stamps
 from stoker.protocol.cache_files import OBJECTS, SNAPSHOTS, block_name, object_name
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.process import spawn
 
 DIRECTORY_OVERHEAD = 96 * KIB
+_FOLDERS = [f"{OBJECTS}/{digit:x}" for digit in range(16)]
 _FILE_NAME = re.compile(rf"([0-9a-f]{{32}})(?:\.(\d{{1,9}})|(\.\d+\.[0-9a-f]+\.{SUFFIX}))?")
 
 
@@ -44,16 +51,25 @@ class Shelf(Ledger):
         self.sparse: dict[bytes, SparseFile] = {}
         self.block_files: Counter[bytes] = Counter()
         self.on_evict: Callable[[bytes], None] = lambda _: None
+        self.damaged = 0
+        """Files that were found to be so, or gone."""
+        self.suspects: list[bytes] = []
+        """Written shortly before the last worker was killed."""
         self._unlinked = unlinked
         self.make_directories()
 
     def make_directories(self) -> None:
-        for name in (SNAPSHOTS, *(f"{OBJECTS}/{digit:x}" for digit in range(16))):
-            os.makedirs(f"{self.directory}/{name}", exist_ok=True)
+        """On a disk that takes none, nothing is cached."""
+        with contextlib.suppress(OSError):
+            self.home.mkdir(exist_ok=True)  # never its parents, which keep other users out
+            for name in (SNAPSHOTS, *_FOLDERS):
+                os.makedirs(f"{self.directory}/{name}", exist_ok=True)
 
-    async def load(self, doubtful_since: int | None) -> None:
-        for digit in range(16):
-            for key, size, sparse in await asyncio.to_thread(self._survey, f"{OBJECTS}/{digit:x}", doubtful_since):
+    async def load(self, past: Past) -> None:
+        for catalog in Path(self.directory, SNAPSHOTS).glob("*.db") if not past.stamped else ():
+            stamps.stamp(str(catalog), stamps.PENDING)
+        for folder in _FOLDERS:
+            async for key, size, sparse in paced(await asyncio.to_thread(self._survey, folder, past)):
                 if self.standing(key) is not None:  # both whole and sparse, which only a crash leaves
                     self.evict(key, Standing.OBSOLETE)
                 self._enter(key, size, Standing.OBSOLETE, sparse)
@@ -69,18 +85,28 @@ class Shelf(Ledger):
         if standing is None:
             return False
         with contextlib.suppress(OSError):
-            size = os.stat(f"{self.directory}/{self.name(key)}").st_size
-            if key in self.sparse or size == self.queues[standing][key]:
+            stat = os.stat(f"{self.directory}/{self.name(key)}")
+            if key in self.sparse or (stat.st_size == self.queues[standing][key] and stamps.stamp_of(stat) is not None):
                 return True
-        self.evict(key, standing)
+        self.discard(key)
         return False
+
+    def is_intact(self, key: bytes, rest: verifying.Rest) -> bool:
+        """Reads the file, so call it from a thread."""
+        return self._is_intact(self.name(key), self.sparse.get(key), rest)
+
+    def discard(self, key: bytes) -> None:
+        if (standing := self.standing(key)) is not None:
+            self.damaged += 1
+            self.evict(key, standing)
 
     async def write(self, key: bytes, payload: Payload, size: int, standing: Standing) -> None:
         path = f"{self.directory}/{self.name(key)}"
         temporary = f"{path}.tmp"
         try:
-            # Closed before it can be evicted, or it would count as held.
-            await payload.write(Descriptor(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)), 0)
+            file = Descriptor(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644))
+            stamps.stamp(file.fd, stamps.checksum([await payload.write(file, 0)]))
+            del file  # closed before it can be evicted, or it would count as held
             os.rename(temporary, path)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -89,8 +115,10 @@ class Shelf(Ledger):
         self._enter(key, size, standing, None)
 
     def link(self, key: bytes, path: str, size: int, standing: Standing) -> None:
+        stamps.stamp(path, stamps.PENDING)
         os.link(path, f"{self.directory}/{self.name(key)}")
         self._enter(key, size, standing, None)
+        spawn(asyncio.to_thread(self.is_intact, key, verifying.no_rest))  # which stamps it
 
     def rename(self, key: bytes, new_key: bytes, standing: Standing) -> None:
         os.rename(f"{self.directory}/{self.name(key)}", f"{self.directory}/{self.name(new_key)}")
@@ -126,19 +154,46 @@ class Shelf(Ledger):
         if len(key) > 16:
             self.block_files[key[:16]] += 1
 
-    def _survey(self, folder: str, doubtful_since: int | None) -> list[_Found]:
+    def _is_intact(self, name: str, sparse: SparseFile | None, rest: verifying.Rest) -> bool:
+        try:
+            if sparse:
+                return sparse.is_intact(self.directory, rest)
+            return verifying.is_intact(f"{self.directory}/{name}", rest)
+        except FileNotFoundError:  # renamed or evicted meanwhile
+            return True
+        except OSError as error:
+            return error.errno != errno.EIO
+
+    def _survey(self, folder: str, past: Past) -> list[_Found]:
         """What is usable in one folder. The rest is what a crash left, and is removed."""
         found = []
-        with os.scandir(f"{self.directory}/{folder}") as entries:
+        with contextlib.suppress(OSError), os.scandir(f"{self.directory}/{folder}") as entries:
             for entry in entries:
-                stat, match = entry.stat(), _FILE_NAME.fullmatch(entry.name)
-                if match and (doubtful_since is None or stat.st_ctime_ns < doubtful_since):
-                    key = bytes.fromhex(match[1])
-                    if not match[3]:
-                        found.append(_Found(block_key(key, int(match[2])) if match[2] else key, stat.st_size, None))
-                        continue
-                    if sparse := SparseFile.reopen(self.directory, f"{folder}/{entry.name}"):
-                        found.append(_Found(key, sparse.size, sparse))
-                        continue
-                os.unlink(entry.path)
+                with contextlib.suppress(OSError):
+                    if usable := self._examine(folder, entry, past):
+                        found.append(usable)
+                    else:
+                        os.unlink(entry.path)
         return found
+
+    def _examine(self, folder: str, entry: os.DirEntry[str], past: Past) -> _Found | None:
+        stat, match, sparse = entry.stat(), _FILE_NAME.fullmatch(entry.name), None
+        if not match:
+            return None
+        is_recent = past.unsynced_since is not None and stat.st_ctime_ns >= past.unsynced_since
+        if is_recent and past.rebooted and (not past.stamped or stamps.stamp_of(stat) == stamps.PENDING):
+            return None  # there is nothing to check it against
+        if match[3] and not (sparse := SparseFile.reopen(self.directory, f"{folder}/{entry.name}")):
+            return None
+        if not past.stamped and not sparse:
+            stamps.stamp(entry.path, stamps.PENDING)
+        elif not (sparse or stamps.stamp_of(stat) is not None) or (
+            is_recent and past.rebooted and not self._is_intact(f"{folder}/{entry.name}", sparse, verifying.no_rest)
+        ):
+            self.damaged += 1
+            return None
+        key = bytes.fromhex(match[1])
+        key = block_key(key, int(match[2])) if match[2] else key
+        if is_recent and not past.rebooted:
+            self.suspects.append(key)
+        return _Found(key, sparse.size if sparse else stat.st_size, sparse)

@@ -43,9 +43,9 @@ class Tier:
         self._writing = self._writing_kept = self._wanted = 0
         self._dirty = True
         try:
-            self._lock = self._take_lock(config.path)
+            self._lock = self._take_lock()
             self.born = os.fstat(self._lock.fd).st_mtime
-            self.doubtful_since = durability.doubtful_since(self.root)
+            self.past = durability.past(self.root)
             for home in (self.root / "datasets").iterdir():
                 self.shelf(home.name)
         except OSError as error:
@@ -79,10 +79,42 @@ class Tier:
 
     async def load(self) -> None:
         for shelf in self._inherited:
-            await shelf.load(self.doubtful_since)
-        if self.doubtful_since is not None:
-            durability.mark(self.root, time.time_ns())
+            await shelf.load(self.past)
+        with contextlib.suppress(OSError):
+            if self.needs_checking:
+                durability.mark(self.root, time.time_ns())
+            (self.root / durability.RUNNING).touch()
         self.loaded.set()
+
+    @property
+    def needs_checking(self) -> bool:
+        """Whether none of its files may be served before it is loaded."""
+        return self.past.rebooted or not self.past.stamped
+
+    def close(self) -> None:
+        if self.loaded.is_set():
+            with contextlib.suppress(OSError):
+                (self.root / durability.RUNNING).unlink()
+
+    def mend(self) -> None:
+        """Make again what a wipe has removed."""
+        with contextlib.suppress(OSError, StokerError):
+            if not os.fstat(self._lock.fd).st_nlink:
+                self._lock = self._take_lock()
+                log.warning("the cache directory %s was wiped, and fills again", self.root.parent)
+                durability.mark(self.root, time.time_ns())
+                (self.root / durability.RUNNING).touch()
+            (self.root / "datasets").mkdir(exist_ok=True)
+            for shelf in self.shelves.values():
+                shelf.make_directories()
+
+    def shed(self, size: int) -> None:
+        """For a disk that has filled up before the budget has."""
+        wanted = sum(self._totals) - size
+        for shelf, key, standing in eviction.victims(self.shelves.values(), 0, None, Standing.KEPT):
+            if sum(self._totals) <= wanted:
+                break
+            shelf.evict(key, standing)
 
     async def remove_shelf(self, uid: str) -> None:
         await self.loaded.wait()
@@ -113,6 +145,8 @@ class Tier:
         synced = time.monotonic()
         while True:
             try:
+                if not os.fstat(self._lock.fd).st_nlink:
+                    self.mend()
                 self._unlinked.check(stuck_too=True)
                 await self._make_room(0, Standing.KEPT, None)  # the size may have been lowered
                 if self._dirty and not self.is_memory and time.monotonic() - synced > durability.SYNC_SECONDS:
@@ -120,7 +154,7 @@ class Tier:
                     await asyncio.to_thread(durability.sync, self.root)
             except OSError as error:
                 log.warning("the cache directory %s is failing: %s", self.root, error.strerror)
-                await asyncio.sleep(durability.SYNC_SECONDS)
+                self._dirty = True
             await asyncio.sleep(1)
 
     def mark_dirty(self) -> None:
@@ -155,13 +189,13 @@ class Tier:
             shelf, key, its_standing = victim
             shelf.evict(key, its_standing)
 
-    def _take_lock(self, shown: str) -> Descriptor:
-        Path(shown).mkdir(parents=True, exist_ok=True)
+    def _take_lock(self) -> Descriptor:
+        self.root.parent.mkdir(parents=True, exist_ok=True)
         self.root.mkdir(mode=0o700, exist_ok=True)  # the data may be private; servers get binds from further down
         (self.root / "datasets").mkdir(exist_ok=True)
-        lock = Descriptor(os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600))
+        lock = Descriptor(os.open(self.root / "lock", os.O_RDONLY | os.O_CREAT, 0o600))
         try:
             fcntl.flock(lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StokerError(f"the cache directory {shown} is in use by another Stoker process") from None
+            raise StokerError(f"the cache directory {self.root.parent} is in use by another Stoker process") from None
         return lock

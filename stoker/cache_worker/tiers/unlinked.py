@@ -34,7 +34,7 @@ class Unlinked:
             file = Descriptor(os.open(path, os.O_RDONLY))
         except OSError:
             file = None
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):  # gone already, or the disk is read-only
             os.unlink(path)
         if file and (held := _still_held([_Held(file, charge, time.monotonic())])):
             self._leaving += held

@@ -42,7 +42,13 @@ class Changes:
         node.record.base, node.record.request = stored, request.request
         if request.handle:
             node.record.handles[request.handle] = node.record.dirty = True
-            self._drafts.of(node)
+            try:
+                self._drafts.of(node)
+            except OSError:
+                node.record.handles, node.record.dirty = {}, False
+                self._nodes.unname(node, Place.REMOVED)
+                self._nodes.drop_if_unused(node)
+                raise
         else:
             self._nodes.save(node)
             self._setting.live.doubt(path)

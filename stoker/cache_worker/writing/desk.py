@@ -1,6 +1,7 @@
 """One writable mount in the worker. What arrives here comes from an untrusted server."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import shutil
@@ -8,6 +9,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from stoker.api.errors import BadInput, Refusal
 from stoker.cache_worker.tiers.payload import FilePart
@@ -18,6 +21,7 @@ from stoker.cache_worker.writing.names import Names, path_in
 from stoker.cache_worker.writing.nodes import Nodes
 from stoker.cache_worker.writing.renaming import Renaming
 from stoker.cache_worker.writing.setting import Setting
+from stoker.cache_worker.writing.staging import FULL
 from stoker.cache_worker.writing.turns import Turns
 from stoker.protocol import write_messages as messages
 from stoker.protocol.channel import Message
@@ -25,12 +29,23 @@ from stoker.protocol.descriptor import Descriptor
 
 log = logging.getLogger(__name__)
 
+MAX_HANDLES = 16_384
+MAX_DRAFTS = 8192
+"""Each takes a descriptor of the worker's. A further file waits for one of them to be uploaded."""
 _REMEMBERED = 1024
+_ONLY_ASKING = (
+    messages.Stat,
+    messages.Read,
+    messages.ReadDirectory,
+    messages.AskPath,
+    messages.AskSpace,
+    messages.Forget,
+)
 
 
 class Desk:
     def __init__(self, setting: Setting, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        setting.staging.mend(folder)
         self.folder, self.last_seen, self.ended = folder, time.monotonic(), False
         self._setting, self._nodes, self._turns = setting, Nodes(folder), Turns()
         self.drafts = Drafts(setting, self._nodes, self._turns, folder)
@@ -38,6 +53,7 @@ class Desk:
         self._contents = Contents(setting, self._nodes, self.drafts)
         self._changes = Changes(setting, self._nodes, self.drafts)
         self._renaming = Renaming(setting, self._nodes, self.drafts, self._changes, self._turns)
+        self._handles = {handle for node in self._nodes for handle in node.record.handles}
         self._running: set[asyncio.Task[Message | None]] = set()
         self._by_request: OrderedDict[int, asyncio.Task[Message | None]] = OrderedDict()
 
@@ -56,6 +72,11 @@ class Desk:
                 if len(self._by_request) > _REMEMBERED:
                     self._by_request.popitem(last=False)
         return await asyncio.shield(task)
+
+    def tidy(self) -> None:
+        with contextlib.suppress(OSError):
+            self._setting.staging.mend(self.folder)
+            self._nodes.journal.catch_up()
 
     def end(self) -> None:
         """The mount is gone. What it never closed was never promised."""
@@ -78,14 +99,39 @@ class Desk:
             task.exception()  # seen, even if the server has left
 
     async def _answer(self, request: messages.Operation, descriptors: Sequence[Descriptor]) -> Message | None:
+        async def attempt() -> Message | None:
+            nonlocal request
+            if isinstance(asked := request, messages.Rename):
+                request = replace(asked, again=True)
+            self._admit(asked)
+            return await self._on_contents(asked, descriptors)
+
+        async def note() -> None:
+            self._nodes.journal.catch_up()
+
         try:
             await self._setting.filler.cache.loaded()
-            return await self._on_contents(request, descriptors)
+            reply = await self._setting.staging.outlast(attempt, self.folder)
+            if isinstance(request, messages.Open | messages.Make):
+                self._handles.add(request.handle)
+            if not isinstance(request, _ONLY_ASKING):
+                await self._setting.staging.outlast(note, self.folder)
+            return reply
         except Refusal as refusal:
             return messages.Refused(refusal.errno)
         except OSError as error:
             log.warning("the staging area is failing: %s", error)
-            return messages.Refused(errno.ENOSPC if error.errno in (errno.ENOSPC, errno.EDQUOT) else errno.EIO)
+            return messages.Refused(errno.ENOSPC if error.errno in FULL else errno.EIO)
+
+    def _admit(self, request: messages.Operation) -> None:
+        match request:
+            case messages.Release(_, handle):
+                self._handles.discard(handle)
+            case messages.Open(handle=handle) | messages.Make(handle=handle) if handle not in self._handles:
+                if len(self._handles) >= MAX_HANDLES:
+                    raise Refusal(errno.ENFILE)
+                if len(self._nodes.drafted) >= MAX_DRAFTS and (isinstance(request, messages.Make) or request.writes):
+                    raise OSError(errno.EMFILE, f"{MAX_DRAFTS} files are being written or uploaded")
 
     async def _on_contents(self, request: messages.Operation, descriptors: Sequence[Descriptor]) -> Message | None:
         nodes, contents = self._nodes, self._contents

@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from stoker.api.errors import StokerError
 from stoker.api.quantities import format_size
 from stoker.cache_worker.writing.desk import Desk
 from stoker.cache_worker.writing.setting import Setting
+from stoker.protocol.channel import Message
 from stoker.protocol.config import DatasetConfig
+from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.status import DatasetStatus
+from stoker.protocol.write_messages import Operation
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ class Desks:
         for folder in setting.staging.folder.glob("*"):
             try:
                 self.of(folder.name)
-            except StokerError as error:
+            except (StokerError, OSError) as error:
                 log.error("%s", error)
 
     @property
@@ -39,17 +42,26 @@ class Desks:
 
     def of(self, mount: str) -> Desk:
         if mount not in self._desks:
-            try:
-                self._desks[mount] = Desk(self._setting, self._setting.staging.folder / mount)
-            except OSError as error:
-                raise StokerError(f"cannot stage writes in {self._setting.staging.folder}: {error.strerror}") from None
+            self._desks[mount] = Desk(self._setting, self._setting.staging.folder / mount)
         return self._desks[mount]
+
+    async def answer(self, mount: str, request: Operation, descriptors: Sequence[Descriptor]) -> Message | None:
+        async def find() -> Desk:
+            return self.of(mount)
+
+        staging = self._setting.staging
+        try:
+            desk = self._desks.get(mount) or await staging.outlast(find, staging.folder / mount)
+        except OSError as error:
+            raise StokerError(f"cannot stage writes in {staging.folder}: {error.strerror}") from None
+        return await desk.answer(request, descriptors)
 
     def tidy(self, connected: Collection[str]) -> None:
         now = time.monotonic()
         for mount, desk in list(self._desks.items()):
             if mount in connected:
                 desk.last_seen = now
+                desk.tidy()
             elif desk.ended or now - desk.last_seen > ABANDONED_SECONDS:
                 desk.end()
                 if desk.is_idle:

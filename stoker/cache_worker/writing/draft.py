@@ -5,8 +5,8 @@ large file costs its last block. The record says so before each step that depend
 """
 
 import asyncio
+import contextlib
 import errno
-import fcntl
 import os
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,7 @@ from stoker.cache_worker.writing.nodes import Node, Nodes
 from stoker.cache_worker.writing.staging import Staging
 from stoker.protocol.cache_files import BLOCK_SIZE, block_count
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.quarantine import is_memory_file
 
 _FILLS_AT_ONCE = 4
 
@@ -112,6 +113,10 @@ class Draft:
         self._is_dropped = True
         self._staging.note(self.path, None)
 
+    def unlink(self) -> None:
+        with contextlib.suppress(OSError):  # what a read-only disk keeps goes with the mount's folder
+            self.path.unlink()
+
     def _holes(self, offset: int, length: int) -> list[int]:
         end = min(offset + length, block_count(self._record.inherited) * BLOCK_SIZE)
         return [block for block in _blocks(offset, end - offset) if block not in self._record.filled]
@@ -154,10 +159,8 @@ class Draft:
                 self._save()
 
     def _take(self, part: FilePart, offset: int, write_through: bool) -> None:
-        try:
-            fcntl.fcntl(part.file.fd, fcntl.F_GET_SEALS)  # anything but a memory file could keep this thread for good
-        except OSError:
-            raise BadInput("written bytes must come in a memory file") from None
+        if not is_memory_file(part.file.fd):  # anything else could keep this thread for good
+            raise BadInput("written bytes must come in a memory file")
         os.lseek(self.file.fd, offset, os.SEEK_SET)
         done = 0
         while done < part.length:

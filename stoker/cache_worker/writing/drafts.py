@@ -66,12 +66,12 @@ class Drafts:
         """Returns once the store has the file as it is. The caller holds its content."""
         record, tries = node.record, 0
         while record.dirty and record.place == Place.NAMED:
-            before = record.path, node.details, record.base
+            before = self._circumstances(node)
             try:
                 await self._try(node)
             except (StokerError, Refusal, OSError) as error:
                 self.start_over(node)
-                if before != (record.path, node.details, record.base) or record.place != Place.NAMED:
+                if before != self._circumstances(node) or record.place != Place.NAMED:
                     continue
                 if not isinstance(error, VersionGone | UploadLost) or (tries := tries + 1) == _TRIES:
                     raise
@@ -101,7 +101,7 @@ class Drafts:
             self._nodes.save(node)
             draft.release_room()
             if not keep_file:
-                draft.path.unlink(missing_ok=True)
+                draft.unlink()
         self._nodes.drop_if_unused(node)
 
     def close(self) -> None:
@@ -109,6 +109,10 @@ class Drafts:
             task.cancel()
         for sending in self._sendings.values():
             sending.stop()
+
+    def _circumstances(self, node: Node) -> tuple[object, ...]:
+        """A try that failed is worth repeating if these have changed."""
+        return node.record.path, node.details, node.record.base, self._setting.link.configs
 
     async def _sending(self, node: Node) -> Sending:
         def begun(upload: Upload) -> None:
@@ -178,7 +182,7 @@ class Drafts:
                 await self._nodes.journal.sync()
             await self._setting.keeping.published(draft, node.file, old)
         finally:
-            draft.path.unlink(missing_ok=True)
+            draft.unlink()
 
     def _resume(self, node: Node) -> None:
         async def persist() -> None:

@@ -29,6 +29,7 @@ class Journal:
         self._path = folder / NAME
         self._living = living
         self._end = self._room = 0
+        self._is_behind = False
 
     def read(self) -> list[Record]:
         records: dict[int, Record] = {}
@@ -56,12 +57,22 @@ class Journal:
             os.fsync(file.fd)
         draft.replace(self._path)
         self._file, self._end, self._room = file, len(data), len(records) + _SLACK
+        self._is_behind = False
 
     def append(self, entry: Record | int) -> None:
-        """A number removes that node."""
-        write_all(self._file, frame := _frame(entry), self._end)
-        self._end, self._room = self._end + len(frame), self._room - 1
-        if self._room <= 0:
+        """A number removes that node. If the disk fails, `catch_up` must succeed before anything is acknowledged."""
+        if self._is_behind:
+            return
+        try:
+            write_all(self._file, frame := _frame(entry), self._end)
+            self._end, self._room = self._end + len(frame), self._room - 1
+            if self._room <= 0:
+                self.rewrite()
+        except OSError:
+            self._is_behind = True
+
+    def catch_up(self) -> None:
+        if self._is_behind or not os.fstat(self._file.fd).st_nlink:
             self.rewrite()
 
     async def sync(self) -> None:
@@ -71,6 +82,7 @@ class Journal:
                 opened = Descriptor(os.open(folder, os.O_RDONLY))
                 os.fsync(opened.fd)
 
+        self.catch_up()
         await asyncio.to_thread(flush, self._file)
 
 

@@ -1,31 +1,34 @@
 """The engine that speaks the kernel's protocol itself, for passthrough and to take over a live mount."""
 
+from collections.abc import Iterator
+
 from stoker.api.objects import DIRECTORY, Entry
 from stoker.catalog.names import MAX_NAME
 from stoker.fuse_sidecar import kernel
 from stoker.fuse_sidecar.engines.direct_writable import WritableEngine
 from stoker.fuse_sidecar.engines.requests import BODY, Requests
-from stoker.fuse_sidecar.filesystem import IO_SIZE, STATFS_BLOCK, VALID_SECONDS, FileSystem, mode_of
+from stoker.fuse_sidecar.filesystem import IO_SIZE, MAX_NODES, STATFS_BLOCK, VALID_SECONDS, FileSystem, mode_of
 from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.kernel import Op
 from stoker.fuse_sidecar.nodes import Node
 from stoker.fuse_sidecar.writable import WritableFileSystem
 
 _FILE_FLAGS = kernel.OPEN_NO_FLUSH | kernel.OPEN_KEEP_CACHE
+_NO_NODE = bytes(kernel.ENTRY_OUT.size)
 _PASSTHROUGH_FLAGS = kernel.OPEN_NO_FLUSH | kernel.OPEN_PASSTHROUGH
 
 
 async def serve(fs: FileSystem | WritableFileSystem, keeper: KeeperLink) -> None:
     """Returns when the file system is unmounted."""
-    device = keeper.device.fd
-    engine = DirectEngine(fs, device) if isinstance(fs, FileSystem) else WritableEngine(fs, device)
-    await engine.serve(keeper.connection.resend)
+    await (DirectEngine(fs, keeper) if isinstance(fs, FileSystem) else WritableEngine(fs, keeper)).serve()
 
 
 class DirectEngine(Requests):
-    def __init__(self, fs: FileSystem, device: int) -> None:
-        super().__init__(device, writable=False)
+    def __init__(self, fs: FileSystem, keeper: KeeperLink) -> None:
+        super().__init__(keeper)
         self._fs = fs
+        self._prunable: Iterator[list[int]] = iter(())
+        self._crowded_lookups = 0
         self._handlers |= {
             Op.OPEN: self._open,
             Op.RELEASE: self._release,
@@ -72,12 +75,24 @@ class DirectEngine(Requests):
     async def _lookup(self, unique: int, parent: int) -> None:
         found = await self._fs.lookup(parent, self._name(BODY))
         self._reply(unique, self._entry(*found) if found else kernel.NO_ENTRY_OUT.pack(*self._name_validity()))
+        if self._fs.nodes.count > MAX_NODES:
+            self._prune()
+
+    def _prune(self) -> None:
+        """Left alone, the kernel keeps nodes until the machine runs out of memory; a sidecar has much less."""
+        self._crowded_lookups -= 2
+        if self._crowded_lookups <= 0:
+            if (batch := next(self._prunable, None)) is None:
+                self._prunable = self._fs.nodes.batches()
+            elif batch:
+                kernel.prune(self._device, batch)
+                self._crowded_lookups = len(batch)
 
     def _getattr(self, unique: int, node_id: int) -> None:
         self._reply(unique, kernel.ATTR_OUT.pack(VALID_SECONDS, *self._attributes(self._fs.nodes[node_id])))
 
     def _forget(self, _: int, node_id: int) -> None:
-        self._fs.files.forget(node_id, kernel.U64.unpack_from(self._request, BODY)[0])
+        self._fs.files.forget(node_id, self._first())
 
     def _batch_forget(self, *_: int) -> None:
         for node_id, lookups in self._forgotten():
@@ -90,11 +105,11 @@ class DirectEngine(Requests):
     async def _readdirplus(self, unique: int, directory: int) -> None:
         handle, offset, room = kernel.READ_IN.unpack_from(self._request, BODY)
         body = bytearray()
-        for node_id, entry in await self._fs.list_dir(directory, handle, offset):
+        for node_id, entry in await self._fs.list_dir(directory, handle, offset, sparing=True):
             offset += 1
             name = entry.name.encode()
             header = kernel.DIRENT.pack(_inode(entry), offset, len(name), mode_of(entry.size) >> 12)
-            record = self._entry(node_id, entry) + header + name + bytes(-len(name) % 8)
+            record = (self._entry(node_id, entry) if node_id else _NO_NODE) + header + name + bytes(-len(name) % 8)
             if len(body) + len(record) > room:
                 self._fs.files.forget(node_id, 1)
                 break

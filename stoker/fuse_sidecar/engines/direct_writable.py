@@ -10,6 +10,7 @@ from stoker.catalog.names import MAX_NAME
 from stoker.fuse_sidecar import kernel
 from stoker.fuse_sidecar.engines.requests import BODY, Requests
 from stoker.fuse_sidecar.filesystem import STATFS_BLOCK
+from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.kernel import RESENT, Op
 from stoker.fuse_sidecar.writable import ATTRIBUTE_SECONDS, WritableFileSystem, is_for_writing, name_seconds
 from stoker.protocol.write_messages import MAX_WRITE, Attributes, Change
@@ -19,8 +20,8 @@ _SECOND = 1_000_000_000
 
 
 class WritableEngine(Requests):
-    def __init__(self, fs: WritableFileSystem, device: int) -> None:
-        super().__init__(device, writable=True)
+    def __init__(self, fs: WritableFileSystem, keeper: KeeperLink) -> None:
+        super().__init__(keeper)
         self._fs = fs
         self._handlers |= {
             Op.LOOKUP: lambda unique, node: self._entry(unique, fs.lookup(node, self._name(BODY))),
@@ -51,14 +52,8 @@ class WritableEngine(Requests):
             Op.GETXATTR: self._getxattr,
         }
 
-    def _first(self) -> int:
-        return int(kernel.U64.unpack_from(self._request, BODY)[0])
-
     def _span(self) -> tuple[int, int, int]:
         return kernel.READ_IN.unpack_from(self._request, BODY)
-
-    def _thread(self) -> int:
-        return int(kernel.CALLER.unpack_from(self._request)[2])
 
     def _owner(self) -> tuple[int, int]:
         return self._fs.owner(*kernel.CALLER.unpack_from(self._request)[:2])
@@ -112,7 +107,7 @@ class WritableEngine(Requests):
         if names_at == kernel.RENAME2_IN.size and flags & ~kernel.RENAME_NOREPLACE:  # which the kernel has seen to
             raise Refusal(errno.EINVAL)
         old, new = self._two_names(BODY + names_at)
-        await self._fs.rename((parent, old), (new_parent, new), unique & ~RESENT, bool(unique & RESENT))
+        await self._fs.rename((parent, old), (new_parent, new), unique & ~RESENT, self._is_repeated(unique))
         self._reply(unique)
 
     async def _open(self, unique: int, node: int) -> None:

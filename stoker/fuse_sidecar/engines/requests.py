@@ -6,42 +6,55 @@ costs one read, one write and a few table look-ups.
 
 import asyncio
 import errno
+import functools
+import mmap
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
 
 from stoker.api.errors import Refusal
 from stoker.fuse_sidecar import kernel
+from stoker.fuse_sidecar.engines.waiting import Wait, Waiting, Waits
 from stoker.fuse_sidecar.filesystem import errno_for
+from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.kernel import IN_HEADER, OUT_HEADER, Op
+from stoker.fuse_sidecar.replay import Slots
 
 BODY = IN_HEADER.size
 _BURST = 256
 """Requests taken in a row before the worker's replies get their turn."""
 
-Waiting = Coroutine[Any, Any, None]
+_ONLY_READ = {Op.READ, Op.LOOKUP, Op.GETATTR, Op.READDIR, Op.READDIRPLUS, Op.READLINK, Op.GETXATTR, Op.STATFS}
 
 
 class Requests:
-    def __init__(self, device: int, writable: bool) -> None:
-        self._device = device
+    def __init__(self, keeper: KeeperLink) -> None:
+        self._device, self._connection = keeper.device.fd, keeper.connection
+        size = kernel.max_write(keeper.connection.writable) + kernel.REQUEST_ROOM
+        self._slots = Slots(keeper.state.fd, self._device, size) if keeper.connection.replay else None
         # Touched and then reused: being killed while the kernel faults a buffer in would lose the request for good.
-        self._request = bytearray(b"\1") * (kernel.max_write(writable) + kernel.REQUEST_ROOM)
-        self._waiting: set[asyncio.Task[None]] = set()
+        self._request: bytearray | mmap.mmap = self._slots.first if self._slots else bytearray(b"\1") * size
+        self._waits = Waits(keeper, self._ended)
+        self._send = functools.partial(kernel.send, self._device)
         self.unmounted = asyncio.Event()
         # A handler must read what it needs of the request before it first waits.
         self._handlers: dict[int, Callable[[int, int], Waiting | None]] = {
             Op.IOCTL: lambda unique, _: self._fail(unique, errno.ENOTTY),
             Op.LISTXATTR: lambda unique, _: self._reply_xattr(unique, self._xattr_room(), b""),
             Op.DESTROY: lambda unique, _: self._reply(unique),
-            Op.INTERRUPT: lambda *_: None,
+            Op.INTERRUPT: lambda *_: self._waits.interrupt(self._first()),
         }
 
-    async def serve(self, resend: bool) -> None:
+    async def serve(self) -> None:
         loop = asyncio.get_running_loop()
         os.set_blocking(self._device, False)
-        if resend:
+        if self._connection.resend:
             kernel.resend(self._device)
+        if self._slots:
+            for self._request in self._slots.inherited():  # noqa: B020
+                if (unique := self._dispatch()) not in self._waits:
+                    self._slots.free(unique)
+            self._request = self._slots.first
         loop.add_reader(self._device, self.take_requests)
         try:
             await self.unmounted.wait()
@@ -60,44 +73,48 @@ class Requests:
                 if error.errno not in (errno.ENODEV, errno.ECONNABORTED):
                     raise
                 return self.unmounted.set()
-            _, opcode, unique, node_id = IN_HEADER.unpack_from(self._request)
-            try:
-                handler = self._handlers.get(opcode)
-                if handler is None:
-                    self._fail(unique, errno.ENOSYS)
-                elif running := handler(unique, node_id):
-                    self._carry_on(running, running.send(None), opcode, unique)
-            except StopIteration:
-                pass
-            except Exception as error:
-                self._fail(unique, errno_for(error, Op(opcode).name))
+            self._dispatch()
         return None
 
-    def _carry_on(self, running: Waiting, awaited: "asyncio.Future[Any] | None", opcode: int, unique: int) -> None:
-        """Give the rest of a handler that has begun to wait to a task, as Python 3.12's eager tasks do."""
-
-        def finished(task: asyncio.Task[None]) -> None:
-            self._waiting.discard(task)
-            if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self._fail(unique, errno_for(error, Op(opcode).name))
-
-        def resume(_: object = None) -> None:
-            task = asyncio.get_running_loop().create_task(running)
-            self._waiting.add(task)
-            task.add_done_callback(finished)
-
-        if awaited is None:
-            resume()
-        else:
-            awaited._asyncio_future_blocking = False
-            awaited.add_done_callback(resume)
-
-    def _send(self, *parts: bytes | bytearray) -> None:
+    def _dispatch(self) -> int:
+        _, opcode, unique, node_id = IN_HEADER.unpack_from(self._request)
         try:
-            os.writev(self._device, parts)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENODEV):  # nobody waits for the answer any more
-                raise
+            handler = self._handlers.get(opcode)
+            if handler is None:
+                self._fail(unique, errno.ENOSYS)
+            elif running := handler(unique, node_id):
+                awaited = running.send(None)
+                self._waits.add(
+                    unique, Wait(running, opcode, self._thread(), self._only_reads(opcode), time.monotonic()), awaited
+                )
+                if self._slots:
+                    self._slots.keep(unique)
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._fail(unique, errno_for(error, Op(opcode).name))
+        return int(unique)
+
+    def _ended(self, unique: int, opcode: int, failure: BaseException | None) -> None:
+        if isinstance(failure, Exception):
+            self._fail(unique, errno_for(failure, Op(opcode).name))
+        if self._slots:
+            self._slots.free(unique)
+
+    def _only_reads(self, opcode: int) -> bool:
+        if opcode == Op.OPEN:
+            return not kernel.U32.unpack_from(self._request, BODY)[0] & (os.O_ACCMODE | os.O_TRUNC)
+        return opcode in _ONLY_READ
+
+    def _is_repeated(self, unique: int) -> bool:
+        """Whether an earlier server may have begun on the request at hand."""
+        return bool(unique & kernel.RESENT) or (self._slots is not None and self._request is not self._slots.first)
+
+    def _first(self) -> int:
+        return int(kernel.U64.unpack_from(self._request, BODY)[0])
+
+    def _thread(self) -> int:
+        return int(kernel.CALLER.unpack_from(self._request)[2])
 
     def _reply(self, unique: int, body: bytes | bytearray = b"") -> None:
         self._send(OUT_HEADER.pack(OUT_HEADER.size + len(body), 0, unique), body)
@@ -106,7 +123,7 @@ class Requests:
         self._send(OUT_HEADER.pack(OUT_HEADER.size, -number, unique))
 
     def _name(self, start: int) -> bytes:
-        return bytes(self._request[start : self._request.index(0, start)])
+        return bytes(self._request[start : self._request.find(b"\0", start)])
 
     def _forgotten(self) -> Iterator[tuple[int, int]]:
         (count,) = kernel.U32.unpack_from(self._request, BODY)

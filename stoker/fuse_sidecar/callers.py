@@ -1,0 +1,34 @@
+"""What the keeper can tell a server about the threads that call it, from /proc."""
+
+import contextlib
+import os
+import re
+import signal
+from pathlib import Path
+
+_KILL = 1 << signal.SIGKILL - 1
+_STOPS = sum(1 << each - 1 for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM))
+
+
+def is_bystander(closer: int, writers: list[int]) -> bool:
+    if any(os.path.exists(f"/proc/{closer}/task/{writer}") for writer in writers):
+        return False
+    return os.path.exists(f"/proc/{closer}") and any(os.path.exists(f"/proc/{writer}") for writer in writers)
+
+
+def is_stopping(thread: int) -> bool | None:
+    """Whether a signal that asks it to stop waits for its call to return. None if there is no such thread."""
+    try:
+        status = Path(f"/proc/{thread}/status").read_bytes()
+    except OSError:
+        return None
+    masks = {name: int(digits, 16) for name, digits in re.findall(rb"(?m)^(S..Pnd|SigBlk):\s*([0-9a-f]+)$", status)}
+    pending = (masks.get(b"SigPnd", 0) | masks.get(b"ShdPnd", 0)) & ~masks.get(b"SigBlk", 0)
+    return bool(pending & _KILL) or (bool(pending & _STOPS) and not _is_in_a_page_fault(thread))
+
+
+def _is_in_a_page_fault(thread: int) -> bool:
+    """Failing that would kill with SIGBUS a program that means to handle the signal."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{thread}/syscall").read_bytes().startswith(b"-1")
+    return False

@@ -1,0 +1,91 @@
+"""A thread for what an untrusted process could make wait for ever.
+
+A descriptor that it sends may be a file of its own mount, and then even closing it waits for that mount's server.
+"""
+
+import asyncio
+import concurrent.futures
+import fcntl
+import functools
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from stoker.api.errors import Unavailable
+from stoker.protocol.descriptor import Descriptor
+
+T = TypeVar("T")
+
+MAX_BACKLOG = 4096
+_IDLE_SECONDS = 5
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._work: deque[Callable[[], object]] = deque()
+        self._changed = threading.Condition()
+        self._is_running = False
+
+    @property
+    def is_stuck(self) -> bool:
+        return len(self._work) >= MAX_BACKLOG
+
+    def adopt(self, fd: int) -> Descriptor:
+        return Descriptor(fd) if is_memory_file(fd) else _Foreign(fd, self)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """In the order of the calls."""
+
+        def call() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    done.set_result(work())
+                except Exception as error:
+                    done.set_exception(error)
+
+        if self.is_stuck:
+            raise Unavailable("earlier calls for this mount have not returned")
+        done: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self.submit(call)
+        return await asyncio.wrap_future(done)
+
+    def submit(self, work: Callable[[], object]) -> None:
+        with self._changed:
+            self._work.append(work)
+            self._changed.notify()
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._work, _IDLE_SECONDS):
+                    self._is_running = False
+                    return
+            try:
+                self._work.popleft()()
+            except OSError:  # of a close, which has let go of the descriptor all the same
+                continue
+
+
+class _Foreign(Descriptor):
+    __slots__ = ("_quarantine",)
+
+    def __init__(self, fd: int, quarantine: Quarantine) -> None:
+        self.fd, self._quarantine = fd, quarantine
+
+    def __del__(self, close: Callable[[int], None] = os.close, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # no thread can start then
+            self._quarantine.submit(functools.partial(close, self.fd))
+
+
+def is_memory_file(fd: int) -> bool:
+    try:
+        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+    except OSError:
+        return False
+    return True
