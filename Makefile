@@ -9,7 +9,7 @@ export NO_GCE_CHECK := true
 export GCSFS_NO_TELEMETRY := 1
 export MINIO_UPDATE := off
 
-.PHONY: help demo test test-libraries lint bench crds e2e e2e-kind minio
+.PHONY: help demo test test-libraries lint bench chaos chaos-cluster crds e2e e2e-kind minio
 
 help: ## List these commands
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -31,6 +31,12 @@ lint: .venv/installed ## Check style, formatting, types and the direction of imp
 
 bench: .venv/installed ## Run the benchmarks; ARGS go to them
 	$(VENV)/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed ## Run faults at random under verifying loads, as in `make chaos TIME=30m SEED=7`; needs root
+	$(VENV)/python -m tests.chaos $(if $(TIME),--time '$(TIME)') $(if $(SEED),--seed '$(SEED)')
+
+chaos-cluster: .venv/installed ## The same with the faults of Kubernetes, on the cluster of `make e2e`
+	STOKER_CHAOS_TIME='$(TIME)' STOKER_CHAOS_SEED='$(SEED)' scripts/e2e.sh cluster -s -k every_fault
 
 crds: .venv/installed ## Write the chart's CRDs from the models in stoker/api
 	$(VENV)/python -m stoker.api.crds charts/stoker/crds

@@ -20,13 +20,18 @@ from benchmarks.suites import (
     epochs,
     eviction,
     hits,
+    huge,
     members,
     model,
     order,
     peer,
+    placement,
+    restart,
+    scan,
     sidecar,
     spread,
     start,
+    walk,
     writes,
 )
 
@@ -42,6 +47,11 @@ ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {
     "members": members.run,
     "peer": peer.run,
     "writes": writes.run,
+    "walk": walk.run,
+    "scan": scan.run,
+    "restart": restart.run,
+    "huge": huge.run,
+    "placement": placement.run,
 }
 SUITES = ON_THIS_MACHINE | {"sidecar": sidecar.run, "control": control.run}
 

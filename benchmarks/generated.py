@@ -119,3 +119,11 @@ class Collection:
 def images(count: int) -> Collection:
     """A training set shaped like an image classifier's, with a few hundred files to a class."""
     return Collection("images", count, folders=max(2, count // 350))
+
+
+def tiny_objects(count: int) -> dict[str, Collection]:
+    """Two shapes of tree, both with keys of 40 bytes."""
+    return {
+        "nested": Collection("nested-objects", count, 100, folders=max(2, count // 1000)),
+        "flat": Collection("objects-in-one-flat-prefix", count, 100),
+    }

@@ -23,6 +23,12 @@ class Options:
     model_size: int
     peer_size: int
     written_files: int
+    objects: int
+    many_objects: int
+    huge_size: int
+    handles: int
+    members: int
+    blocks: int
     datasets: int
     pods: int
     quiet_seconds: int
@@ -50,6 +56,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--order-files", 10_000, "order: images"),
         ("--cache-files", 6_000, "eviction, spread, members: images"),
         ("--written-files", 500, "writes: small files"),
+        ("--objects", 1_000_000, "walk, restart: objects"),
+        ("--many-objects", 10_000_000, "scan: objects"),
+        ("--handles", 500, "huge: open handles"),
+        ("--members", 1000, "placement: workers"),
+        ("--blocks", 2_000_000, "placement: blocks"),
         ("--datasets", 200, "control: Datasets"),
         ("--pods", 2_000, "control: unrelated pod objects"),
         ("--quiet-seconds", 60, "control: how long writes are counted"),
@@ -60,6 +71,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     for flag, size, meaning in (
         ("--large-size", "130Mi", "hits, sidecar: of a large file"),
         ("--model-size", "2Gi", "model, writes: of the file"),
+        ("--huge-size", "1Ti", "huge: of the object"),
         ("--peer-size", "1Gi", "peer: of the file"),
     ):
         parser.add_argument(flag, type=_size, default=size, metavar="SIZE", help=f"{meaning} (%(default)s)")

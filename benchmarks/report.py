@@ -4,7 +4,21 @@ from typing import Literal
 
 from msgspec import Struct
 
-Unit = Literal["%", "x", "s", "MiB", "MiB/s", "reads/s", "files/s", "requests", "reads", "GETs per file"]
+Unit = Literal[
+    "%",
+    "x",
+    "s",
+    "MiB",
+    "MiB/s",
+    "reads/s",
+    "files/s",
+    "requests",
+    "reads",
+    "GETs per file",
+    "bytes",
+    "µs",
+    "objects/s",
+]
 _FORMATS: dict[Unit, str] = {"%": "{:.1f}%", "x": "{:.2f}x", "s": "{:.2f} s", "GETs per file": "{:.3f} GETs per file"}
 
 

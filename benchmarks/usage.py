@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,7 @@ class _Process:
 
 @dataclass
 class PeakMemory:
-    """Summed proportional set size, at the sample where it was highest."""
+    """Summed over the processes, at the sample where it was highest."""
 
     by_process: dict[int, int] = field(default_factory=dict)
 
@@ -34,8 +34,12 @@ def pss_bytes(rollups: str) -> int:
     return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+) kB", rollups, re.MULTILINE)))
 
 
+def anonymous_bytes(rollups: str) -> int:
+    return 1024 * sum(map(int, re.findall(r"^Anonymous:\s+(\d+) kB", rollups, re.MULTILINE)))
+
+
 @contextmanager
-def peak_memory(root: int) -> Iterator[PeakMemory]:
+def peak_memory(root: int, measure: Callable[[str], int] = pss_bytes) -> Iterator[PeakMemory]:
     """Samples the process `root` and its descendants, once a second and at the end."""
     peak, done = PeakMemory(), threading.Event()
 
@@ -43,7 +47,7 @@ def peak_memory(root: int) -> Iterator[PeakMemory]:
         sizes = {}
         for pid in _roles_by_process(_processes(), {root: ""}):
             with suppress(FileNotFoundError, ProcessLookupError):
-                sizes[pid] = pss_bytes(Path(f"/proc/{pid}/smaps_rollup").read_text())
+                sizes[pid] = measure(Path(f"/proc/{pid}/smaps_rollup").read_text())
         if sum(sizes.values()) > peak.total:
             peak.by_process = sizes
 

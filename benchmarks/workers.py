@@ -129,11 +129,11 @@ def workers(
         yield Workers(store, scratch, stack, options.engine, joined, cache)
 
 
-def wait_until(condition: Callable[[], bool], what: str) -> None:
-    deadline = time.monotonic() + _TIMEOUT
+def wait_until(condition: Callable[[], bool], what: str, seconds: float = _TIMEOUT) -> None:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
-            raise RunFailed(f"waited {_TIMEOUT} s for {what}")
+            raise RunFailed(f"waited {seconds} s for {what}")
         time.sleep(0.02)
 
 

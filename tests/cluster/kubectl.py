@@ -71,6 +71,32 @@ class Namespace:
     def exec(self, pod, *command, container="main"):
         return self.kubectl("exec", pod, "-c", container, "--", *command)
 
+    def container(self, pod, name):
+        status = self.get("pod", pod)["status"]
+        every = status.get("containerStatuses", []) + status.get("initContainerStatuses", [])
+        return next(each for each in every if each["name"] == name)
+
+    def first_process(self, pod, container):
+        """Its id on its node."""
+        node, wanted = self.get("pod", pod)["spec"]["nodeName"], self.container(pod, container)["containerID"]
+        tasks = [line.split() for line in on_node(node, "ctr --namespace k8s.io tasks list").splitlines()]
+        (pid,) = [pid for name, pid, _ in tasks if wanted.endswith(name)]
+        return pid
+
+    def kill(self, pod, container):
+        """Returns how often it had been restarted before."""
+        restarts = self.container(pod, container)["restartCount"]
+        on_node(self.get("pod", pod)["spec"]["nodeName"], f"kill -9 {self.first_process(pod, container)}")
+        return restarts
+
+    def await_restart(self, pod, container, restarts):
+        def check():
+            status = self.container(pod, container)
+            assert status["restartCount"] > restarts, status
+            assert status["ready"], status
+
+        eventually(check, 330)
+
     def events(self, name):
         events = self.get("events", f"--field-selector=involvedObject.name={name}")["items"]
         return "\n".join(event["message"] for event in events)
@@ -136,9 +162,12 @@ def mounts_of(pod):
 
 def replace(component, node=None):
     """Delete the component's pod, on this node if it has several, and wait for the next."""
-    selector = ["-l", f"app.kubernetes.io/component={component}"]
-    selector += [f"--field-selector=spec.nodeName={node}"] if node else []
-    STOKER.kubectl("delete", "pods", *selector)
+    STOKER.kubectl("delete", "pods", *_selector(component, node))
+    await_ready(component, node)
+
+
+def await_ready(component, node=None):
+    selector = _selector(component, node)
 
     def is_ready():
         pods = STOKER.get("pods", *selector)["items"]
@@ -149,9 +178,12 @@ def replace(component, node=None):
 
 
 def pod_of(component, node):
-    selector = "-l", f"app.kubernetes.io/component={component}", f"--field-selector=spec.nodeName={node}"
-    (pod,) = STOKER.get("pods", *selector)["items"]
+    (pod,) = STOKER.get("pods", *_selector(component, node))["items"]
     return pod["metadata"]["name"]
+
+
+def _selector(component, node):
+    return ["-l", f"app.kubernetes.io/component={component}", *[f"--field-selector=spec.nodeName={node}"] * bool(node)]
 
 
 @contextmanager

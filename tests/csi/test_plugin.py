@@ -1,7 +1,9 @@
 """The plugin through its gRPC sockets, with real mounts. No server runs, so nothing may look inside a data volume."""
 
 import asyncio
+import contextlib
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,11 +15,12 @@ from stoker.csi.cluster import Metadata, Owner
 from stoker.csi.proto import csi_pb2 as csi
 from stoker.fuse_sidecar.mounting import unmount
 from stoker.protocol import keeper_messages
-from stoker.protocol.channel import Channel
+from stoker.protocol.channel import Channel, Disconnected
 from stoker.protocol.control_dir import cache_dir, keeper_socket
 from stoker.protocol.sockets import connect
 from stoker.protocol.worker_messages import Attach
 from tests.csi.kubelet import Kubelet
+from tests.polling import eventually
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can bind folders")
 
@@ -79,7 +82,7 @@ async def test_volumes_come_and_go_in_any_order_and_calls_may_repeat(kubelet, wo
     with pytest.raises(OSError, match="Read-only"):
         (cache / "object").unlink()
     await connect_as_server(kubelet)
-    assert worker.attaches[-1] == Attach(dataset="team/imagenet", snapshot="first", reader="team/train")
+    assert worker.attaches[-1] == Attach(dataset="team/imagenet", snapshot="first", reader="team/train", resumes=True)
 
     for volume in order * 2:
         await kubelet.unpublish(volume)
@@ -198,3 +201,80 @@ async def test_bad_attributes_are_refused_before_any_worker_is_asked(kubelet, wo
 
 async def test_a_target_outside_kubelets_folder_names_the_setting_to_fix(kubelet, worker):
     assert "nodePlugin.kubeletDir" in await failure(kubelet.publish("data", kubelet.root / "other-kubelet/mount"))
+
+
+def reader_of(kubelet):
+    return subprocess.Popen(["cat", kubelet.target("data") / "file"], stderr=subprocess.PIPE, text=True)
+
+
+async def serving(kubelet):
+    while True:
+        channel = Channel(connect(keeper_socket(kubelet.target("control"))), keeper_messages.FromKeeper)
+        with contextlib.suppress(Disconnected):  # by a keeper that is being replaced
+            held = await channel.call(keeper_messages.Join())
+            channel.notify(keeper_messages.Ready())
+            return channel, held
+
+
+async def restarted(kubelet, deadline):
+    await kubelet.stop_plugin()
+    kubelet.deadline = deadline
+    await kubelet.start_plugin()
+    for volume in ("data", "control"):
+        await kubelet.publish(volume)
+
+
+@needs_root
+async def test_past_the_deadline_calls_fail_and_the_pod_is_told(kubelet, worker):
+    await kubelet.publish("data")
+    reader = reader_of(kubelet)
+    await eventually(lambda: reader.poll() is not None and kubelet.cluster.events)
+    assert "Input/output error" in reader.stderr.read()
+    assert kubelet.cluster.events[0][:2] == (("team", "train", "uid-1"), "MountFailing")
+
+
+@needs_root
+async def test_calls_fail_before_the_deadline_once_their_pod_is_past_its_end(kubelet, worker):
+    await restarted(kubelet, 600)
+    reader = reader_of(kubelet)
+    kubelet.cluster.deleted = True
+    await eventually(lambda: reader.poll() is not None)
+    assert "Input/output error" in reader.stderr.read()
+
+
+@needs_root
+async def test_a_servers_trouble_becomes_one_event(kubelet, worker):
+    await restarted(kubelet, 0.2)
+    server, _ = await serving(kubelet)
+    for _ in range(100):
+        await server.call(keeper_messages.Trouble("READ failed: the store is busy"))
+    await eventually(lambda: kubelet.cluster.events)
+    assert [event[1:] for event in kubelet.cluster.events] == [
+        ("CallsFailed", "Dataset imagenet: READ failed: the store is busy")
+    ]
+    server.close()
+
+
+@needs_root
+async def test_the_plugin_goes_only_when_a_server_stays_to_hold_the_mount(kubelet, worker):
+    await restarted(kubelet, 600)
+    old, _ = await serving(kubelet)
+    await old.call(keeper_messages.Leave())
+    stopping = asyncio.ensure_future(kubelet.stop_plugin())
+    assert not (await asyncio.wait([stopping], timeout=0.5))[0]
+    old.close()
+    assert not (await asyncio.wait([stopping], timeout=0.5))[0]
+    await serving(kubelet)
+    await stopping
+
+
+@needs_root
+async def test_a_mount_that_no_one_held_is_made_again(kubelet, worker):
+    await restarted(kubelet, 0.2)
+    await kubelet.stop_plugin()
+    await kubelet.start_plugin()
+    server, _ = await serving(kubelet)
+    await eventually(lambda: kubelet.cluster.events)
+    assert [reason for _, reason, _ in kubelet.cluster.events] == ["MountLost"]
+    assert mounts(kubelet).count(kubelet.target("data")) == 1
+    server.close()

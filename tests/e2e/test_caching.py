@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.e2e import faults
 from tests.e2e.mounts import MIB, STOKER, data, disk_use, epoch, fill, needs_root, stoker
 from tests.polling import until
 
@@ -74,19 +75,6 @@ def _is_gone(pid):
         return True
 
 
-def test_after_a_reboot_files_that_were_never_synced_are_fetched_again(mount, s3):
-    files = fill(s3, 2, 5000)
-    first = mount()
-    epoch(first, files)
-    first.stop()
-    for path in first.cache_files():
-        path.write_bytes(bytes(5000))  # the name and the size reached the disk, and the bytes did not
-    mark = first.cache / "stoker-v1/synced.json"
-    mark.write_text(json.dumps(json.loads(mark.read_text()) | {"boot": "an earlier one"}))
-    epoch(mount(cache=first.cache), files)
-    assert s3.count("GET") == 4
-
-
 @pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 10), os.unlink])
 def test_a_cache_file_that_was_cut_or_removed_is_fetched_again(mount, s3, damage):
     files = fill(s3, 2, 5000)
@@ -124,11 +112,8 @@ def test_a_file_larger_than_the_cache_is_read_whole_and_fetched_once(mount, s3, 
 
 @pytest.fixture
 def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk], check=True)
-    yield disk
-    subprocess.run(["umount", "-l", disk], check=True)
+    with faults.small_disk(tmp_path / "disk", "12m") as disk:
+        yield disk
 
 
 @needs_root

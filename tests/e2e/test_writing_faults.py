@@ -37,9 +37,11 @@ def check_saved(s3, name):
 
 @needs_6_9
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize("role", ["server", "worker"])
-def test_a_kill_at_any_step_fails_no_call(mount, s3, role):
-    folder = mount("--writable")
+@pytest.mark.parametrize(
+    ("role", "resend"), [("server", "--resend"), ("server", "--no-resend"), ("worker", "--resend")]
+)
+def test_a_kill_at_any_step_fails_no_call(mount, s3, role, resend):
+    folder = mount("--writable", resend)
     folder.expected_log = "starting it again"
     with ThreadPoolExecutor(1) as pool:
         for step, passed in [*((step, 0) for step in STEPS), ("PUT", 1), ("COPY", 1), ("DELETE", 2)]:

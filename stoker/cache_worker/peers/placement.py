@@ -13,14 +13,14 @@ from stoker.protocol.config import Member
 _REMEMBERED = 1024
 """A miss asks several times, and ranking a thousand members takes a millisecond."""
 _MASK = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Placement:
     def __init__(self, members: Iterable[Member]) -> None:
         self.owners = sorted((member for member in members if member.weight), key=lambda member: member.name)
         self.weight = sum(member.weight for member in self.owners)
-        self._seeds = [(_hash(member.name.encode()), member.weight) for member in self.owners]
+        self._seeds = [(hashed(member.name.encode()), member.weight) for member in self.owners]
         self._remembered = functools.lru_cache(_REMEMBERED)(self._rank)
 
     def ranked(self, key: bytes, block: int = 0) -> list[Member]:
@@ -29,18 +29,18 @@ class Placement:
     def _rank(self, key: bytes, block: int) -> list[Member]:
         if len(self.owners) < 2:
             return self.owners
-        point = _hash(key) + block * _GOLDEN
+        point = hashed(key) + block * GOLDEN
         # Exponential draws with the weights as rates: the least is each member's with a chance in proportion.
         draws = [-math.log((_mix(point ^ seed) + 1) / 2**64) / weight for seed, weight in self._seeds]
         return [self.owners[index] for index in sorted(range(len(draws)), key=draws.__getitem__)]
 
 
-def _hash(data: bytes) -> int:
+def hashed(data: bytes) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest())
 
 
 def _mix(value: int) -> int:
     for _ in range(2):
-        value = (value & _MASK) * _GOLDEN & _MASK
+        value = (value & _MASK) * GOLDEN & _MASK
         value ^= value >> 32
     return value

@@ -27,6 +27,8 @@ class Unlinked:
     def __init__(self) -> None:
         self._leaving: list[_Held] = []
         self._stuck: list[_Held] = []
+        self._unremoved: dict[str, tuple[int, int]] = {}
+        """By path, the inode and the charge."""
         self.leaving = self.stuck = 0
 
     def unlink(self, path: str, charge: int) -> None:
@@ -34,19 +36,29 @@ class Unlinked:
             file = Descriptor(os.open(path, os.O_RDONLY))
         except OSError:
             file = None
-        with contextlib.suppress(OSError):  # gone already, or the disk is read-only
+        try:
             os.unlink(path)
+        except OSError:  # gone already, or the disk is read-only
+            if file:
+                self._unremoved[path] = os.fstat(file.fd).st_ino, charge
+                self.stuck += charge
+            return
         if file and (held := _still_held([_Held(file, charge, time.monotonic())])):
             self._leaving += held
             self.leaving += charge
 
     def check(self, stuck_too: bool = False) -> None:
+        for path, (inode, charge) in list(self._unremoved.items()) if stuck_too else ():
+            del self._unremoved[path]
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_ino == inode:
+                    self.unlink(path, charge)
         held, now = _still_held(self._leaving), time.monotonic()
         self._leaving = [each for each in held if now - each.since < GRACE_SECONDS]
         self._stuck = _still_held(self._stuck) if stuck_too else self._stuck
         self._stuck += [each for each in held if now - each.since >= GRACE_SECONDS]
         self.leaving = sum(each.charge for each in self._leaving)
-        self.stuck = sum(each.charge for each in self._stuck)
+        self.stuck = sum(each.charge for each in self._stuck) + sum(charge for _, charge in self._unremoved.values())
 
 
 def _still_held(files: list[_Held]) -> list[_Held]:

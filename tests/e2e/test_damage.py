@@ -1,0 +1,213 @@
+"""Cache files, catalogs and disks that are damaged under a mount. No call fails, and no byte is wrong."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.e2e import faults
+from tests.e2e.mounts import MIB, data, disk_use, epoch, fill, needs_root, stoker
+from tests.polling import until
+
+
+def preloaded(folder):
+    assert stoker("preload", folder.path).returncode == 0
+    return folder
+
+
+def kill(folder, role):
+    os.kill(folder.status()["pids"][role], signal.SIGKILL)
+
+
+def edit_mark(cache, **fields):
+    mark = cache / "stoker-v1/synced.json"
+    mark.write_text(json.dumps(json.loads(mark.read_text()) | fields))
+
+
+def test_a_file_that_was_written_to_is_never_served(mount, s3, engine):
+    files = fill(s3, 2, 5000) | fill(s3, 1, 9 * MIB, "large")
+    folder = preloaded(mount(*engine))
+    for path in folder.cache_files():
+        faults.overwrite(path, 100, 1)
+    epoch(folder, files)
+    assert (folder.status()["damagedFiles"], s3.count("GET")) == (3, 10)
+
+
+def test_a_file_that_the_kernel_has_is_taken_back_once_its_damage_is_seen(mount, s3):
+    files = fill(s3, 1, 5000)
+    epoch(folder := mount(), files)
+    faults.overwrite(*folder.cache_files())
+    until(lambda: folder.status()["damagedFiles"])
+    until(lambda: (folder / "train/0000").read_bytes() == files["train/0000"])
+
+
+def test_after_a_reboot_unsynced_files_are_verified_before_any_is_served(mount, s3):
+    files = fill(s3, 3, 5000) | fill(s3, 1, 9 * MIB, "large") | fill(s3, 1, 40 * MIB, "partial")
+    first = mount("--no-preload")
+    epoch(first, {key: content for key, content in files.items() if not key.startswith("partial")})
+    with open(first / "partial/0000", "rb", buffering=0) as file:
+        file.read(1)
+    first.stop()
+    small, _, _, large, partial = sorted(first.cache_files(), key=lambda path: path.stat().st_size)
+    for path, offset in ((small, 4999), (large, 5 * MIB), (partial, 0)):
+        faults.rot(path, offset)
+    edit_mark(first.cache, boot="an earlier one", synced_ns=0)
+    s3.requests.clear()
+    epoch(mount(cache=first.cache), files)
+    assert s3.count("GET") == 1 + 3 + 10
+
+
+@pytest.mark.parametrize("cause", ["a killed worker", "a day"])
+def test_the_scrub_finds_what_the_disk_has_changed(mount, s3, cause):
+    files = fill(s3, 5, 5000) | fill(s3, 1, 9 * MIB, "large")
+    folder = preloaded(mount())
+    for path in sorted(folder.cache_files(), key=lambda path: path.stat().st_size)[-2:]:
+        faults.rot(path, path.stat().st_size - 1)
+    if cause == "a day":
+        folder.stop()
+        os.utime(folder.cache / "stoker-v1/scrubbed", (0, 0))
+        folder = mount(cache=folder.cache)
+    else:
+        kill(folder, "worker")
+    folder.expected_log = "dropping the damaged cache file"
+    until(lambda: folder.status()["damagedFiles"] == 2)
+    epoch(folder, files)
+    assert s3.count("GET") == 8 + 4
+
+
+def test_what_was_written_through_a_mount_has_a_checksum_too(mount, s3):
+    folder = mount("--writable")
+    folder.expected_log = "dropping the damaged cache file"
+    (folder / "model").write_bytes(content := data(1, 5 * MIB))
+    (path,) = folder.cache_files()
+    until(lambda: path.stat().st_mtime < 2**30)
+    faults.rot(path)
+    kill(folder, "worker")
+    until(lambda: folder.status()["damagedFiles"])
+    assert (folder / "model").read_bytes() == content
+
+
+def test_a_cache_from_before_checksums_is_kept_whole(mount, s3):
+    files = fill(s3, 3, 5000) | fill(s3, 1, 40 * MIB, "partial")
+    first = mount("--no-preload")
+    for key in files:
+        with open(first / key, "rb", buffering=0) as file:
+            file.read(1)
+    snapshot = first.sealed()["snapshot"]
+    first.stop()
+    for path in first.cache_files() + faults.catalogs(first.cache):
+        if path.suffix == ".sparse":
+            os.truncate(path, 40 * MIB + 10)
+        os.utime(path)
+    edit_mark(first.cache, stamped=False)
+    epoch(mount("--snapshot", snapshot, cache=first.cache), files)
+    assert s3.count("GET") == 3 + 10
+
+
+def test_a_peer_does_not_pass_on_a_rotten_file(cluster, s3):
+    files = fill(s3, 20, 5000)
+    owner = cluster.start(1)[0]
+    assert stoker("preload", owner.mount().path).returncode == 0
+    client = cluster.start(1, weight=0)[1]
+    for path in owner.folder.glob("cache/*/datasets/*/shared/objects/*/*"):
+        faults.rot(path)
+    cluster.expected_logs.append("dropping the damaged")
+    epoch(client.mount(), files)
+
+
+@pytest.mark.parametrize("offset", [0, 16384])
+def test_a_damaged_catalog_is_listed_again(mount, s3, offset):
+    files = fill(s3, 300, 100)
+    folder = mount("--no-preload")
+    folder.expected_log = "dropping the damaged catalog"
+    first = folder.sealed()["snapshot"]
+    until(lambda: os.statvfs(folder.path).f_files)
+    faults.overwrite(*faults.catalogs(folder.cache), offset)
+    assert len(os.listdir(folder / "train")) == 300
+    epoch(folder, files)
+    assert folder.status()["lostSnapshots"] == [first]
+
+
+def test_a_rotten_catalog_comes_back_from_a_peer(cluster, s3):
+    files = fill(s3, 300, 100)
+    node, _ = cluster.start(2)
+    cluster.expected_logs.append("dropping the damaged catalog")
+    until(lambda: all(each.status()["sealed"] for each in cluster.nodes))
+    (path,), snapshot, listings = faults.catalogs(node.folder / "cache"), node.status()["snapshot"], s3.count("LIST")
+    whole = path.read_bytes()
+    node.stop(signal.SIGKILL)
+    faults.rot(path, whole.index(b"0150"))
+    cluster.start()
+    until(lambda: faults.catalogs(node.folder / "cache") and path.read_bytes() == whole)
+    epoch(folder := node.mount(), files)
+    assert (folder.status()["snapshot"], s3.count("LIST")) == (snapshot, listings + 1)  # the restart's check
+
+
+def test_after_a_wipe_the_snapshot_is_put_back_and_the_cache_fills_again(mount, s3):
+    files = fill(s3, 20, 5000)
+    folder = preloaded(mount())
+    folder.expected_log = "was wiped"
+    snapshot = folder.status()["snapshot"]
+    faults.wipe(folder.cache)
+    epoch(folder, files)
+    until(lambda: faults.catalogs(folder.cache))
+    assert (folder.cache / "stoker-v1").stat().st_mode & 0o777 == 0o700
+    kill(folder, "worker")
+    epoch(folder, files)
+    assert folder.status()["snapshot"] == snapshot
+
+
+def test_a_mount_goes_on_when_its_worker_comes_back_with_nothing(mount, s3):
+    files = fill(s3, 20, 5000)
+    folder = mount()
+    folder.expected_log = "is lost with this worker's cache"
+    status = folder.sealed()
+    os.kill(status["pids"]["worker"], signal.SIGSTOP)
+    faults.wipe(folder.cache)
+    os.kill(status["pids"]["worker"], signal.SIGKILL)
+    epoch(folder, files)
+    assert folder.status()["lostSnapshots"] == [status["snapshot"]]
+
+
+@needs_root
+@pytest.mark.parametrize("fault", [faults.filled, faults.read_only])
+def test_a_mount_starts_on_a_disk_that_takes_nothing_and_uses_it_once_it_does(tmp_path, mount, s3, fault):
+    files = fill(s3, 300, 100) | fill(s3, 1, 9 * MIB, "large")
+    with faults.small_disk(tmp_path / "disk", "20m") as disk:
+        mount(cache=disk).stop()
+        with fault(disk):
+            folder = mount(cache=disk)
+            folder.expected_log = "kept in memory"
+            epoch(folder, files)
+            snapshot = folder.sealed()["snapshot"]
+        until(lambda: snapshot in [path.stem for path in faults.catalogs(disk)])
+        assert stoker("preload", folder.path).returncode == 0
+
+
+@needs_root
+def test_what_could_not_be_evicted_from_a_read_only_disk_goes_later(mount, s3):
+    files = fill(s3, 60, 100_000)
+    folder = mount("--cache-size", "2Mi")
+    folder.expected_log = "Read-only file system"
+    epoch(folder, files)
+    with faults.read_only(folder.cache):
+        epoch(folder, files, 1)
+    epoch(folder, files, 2)
+    until(lambda: disk_use(folder.cache) <= folder.status()["cacheUsed"] <= 2 * MIB)
+
+
+@needs_root
+def test_a_checkpoint_takes_the_caches_room_on_a_full_disk_and_outlasts_a_wipe(tmp_path, mount, s3):
+    files, content = fill(s3, 4, 3 * MIB), data(1, 6 * MIB)
+    with faults.small_disk(tmp_path / "disk", "20m") as disk:
+        epoch(folder := mount("--writable", cache=disk), files)
+        folder.expected_log = "was wiped"
+        with faults.filled(disk):
+            (folder / "first").write_bytes(content)
+        with (folder / "second").open("wb", buffering=0) as file:
+            file.write(content)
+            faults.wipe(disk)
+            file.write(content)
+        (folder / "third").write_bytes(content)
+    assert s3.history == [("first", content), ("second", 2 * content), ("third", content)]
