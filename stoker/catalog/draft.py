@@ -2,13 +2,17 @@
 
 Listing pages arrive from the scan and from readers' requests, in any order and more than once, while the store may be
 changing. The rule that keeps a mount still is that the first answer is final: a name that was looked up is `settled`
-(a missing one has an `_ABSENT` row), a directory that was read is `listed`, and no later page changes either.
+(a missing one has an `_ABSENT` row), a directory that was read is `listed`, wholly or up to its `frontier`, and no
+later page changes either.
 """
 
 import contextlib
+import functools
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from operator import xor
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -20,6 +24,8 @@ from stoker.catalog.tree import FORMAT, Summary, Tree
 
 _ABSENT = -2
 _HIDDEN = "a directory has the same name"
+_ROW, _ROWS_AT_ONCE = "(?, ?, ?, ?, ?, ?, 0)", 50
+_INSERT_MANY = f"INSERT INTO entries VALUES {', '.join([_ROW] * _ROWS_AT_ONCE)}"
 _SCHEMA = f"""
     PRAGMA user_version = {FORMAT};
     CREATE TABLE summary (json BLOB NOT NULL);
@@ -36,12 +42,17 @@ _SCHEMA = f"""
 class _Directory(NamedTuple):
     id: int
     listed: bool
+    frontier: str = ""
+
+    def is_closed_to(self, name: str) -> bool:
+        return self.listed or name <= self.frontier
 
 
 def _connect(path: Path | None) -> sqlite3.Connection:
     db = sqlite3.connect(path or ":memory:")
     # The journal covers a killed process. After a power cut no mount is left to need the draft.
-    db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;")
+    db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = PERSIST; PRAGMA synchronous = OFF;")
+    db.execute("CREATE TABLE IF NOT EXISTS frontiers (dir INTEGER PRIMARY KEY, name TEXT NOT NULL)")
     return db
 
 
@@ -95,6 +106,14 @@ class Draft(Tree):
         with self._db:
             self._db.execute("UPDATE dirs SET listed = 1 WHERE prefix = ?", (prefix,))
 
+    def mark_listed_through(self, prefix: str, name: str) -> None:
+        with self._db:
+            self._db.execute(
+                "INSERT INTO frontiers SELECT id, ? FROM dirs WHERE prefix = ?"
+                " ON CONFLICT DO UPDATE SET name = max(name, excluded.name)",
+                (name, prefix),
+            )
+
     def subdirectories(self, prefix: str) -> list[str]:
         rows = self._db.execute(
             "SELECT name FROM dirs JOIN entries ON dir = id WHERE prefix = ? AND size = ?", (prefix, DIRECTORY)
@@ -103,12 +122,13 @@ class Draft(Tree):
 
     def is_settled(self, path: str) -> bool:
         """Whether `lookup` gives the final answer. The parent must be a directory."""
+        prefix, name = split(path)
+        if not (directory := self._existing(prefix)):
+            return False
         row = self._db.execute(
-            "SELECT listed OR settled OR size = ? FROM dirs LEFT JOIN entries ON dir = id AND name = ?"
-            " WHERE prefix = ?",
-            (DIRECTORY, *reversed(split(path))),
+            "SELECT settled OR size = ? FROM entries WHERE dir = ? AND name = ?", (DIRECTORY, directory.id, name)
         ).fetchone()
-        return bool(row and row[0])
+        return directory.is_closed_to(name) or bool(row and row[0])
 
     def settle(self, path: str) -> None:
         """Make what is known of `path` final, even if that is nothing."""
@@ -140,29 +160,42 @@ class Draft(Tree):
                 self._leave_out(named.pop(name).key, reason)
         if directory is None or directory.listed:
             return
-        for name, size in self._db.execute(
-            "SELECT name, size FROM entries WHERE dir = ? AND name IN (SELECT value FROM json_each(?))",
-            (directory.id, msgspec.json.encode(list(named)).decode()),
-        ).fetchall():
+        for name, size in self._known(directory, named):
             known = named.pop(name)
             if size == DIRECTORY:
                 self._leave_out(known.key, _HIDDEN)
         rows = [
             (directory.id, name, stored.size, stored.mtime_ns, object_id(stored), stored.version)
             for name, stored in named.items()
+            if name > directory.frontier
         ]
-        self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, 0)", rows)
+        whole = len(rows) - len(rows) % _ROWS_AT_ONCE
+        for start in range(0, whole, _ROWS_AT_ONCE):
+            self._db.execute(_INSERT_MANY, list(chain.from_iterable(rows[start : start + _ROWS_AT_ONCE])))
+        self._db.executemany(f"INSERT INTO entries VALUES {_ROW}", rows[whole:])
         self.summary.files += len(rows)
         self.summary.empty_files += sum(not row[2] for row in rows)
         self.summary.total_bytes += sum(row[2] for row in rows)
-        for row in rows:
-            self._toggle(row[4])
+        self.summary.digest = functools.reduce(xor, [int.from_bytes(row[4][:8]) for row in rows], self.summary.digest)
+
+    def _known(self, directory: _Directory, names: Collection[str]) -> list[tuple[str, int]]:
+        """Those that have a row, with their sizes. Mostly there is none even between the first and the last."""
+        between = "SELECT 1 FROM entries WHERE dir = ? AND name BETWEEN ? AND ? LIMIT 1"
+        if not names or not self._db.execute(between, (directory.id, min(names), max(names))).fetchone():
+            return []
+        return self._db.execute(
+            "SELECT name, size FROM entries WHERE dir = ? AND name IN (SELECT value FROM json_each(?))",
+            (directory.id, msgspec.json.encode(list(names)).decode()),
+        ).fetchall()
 
     def _toggle(self, entry_id: bytes) -> None:
         self.summary.digest ^= int.from_bytes(entry_id[:8])
 
     def _existing(self, prefix: str) -> _Directory | None:
-        row = self._db.execute("SELECT id, listed FROM dirs WHERE prefix = ?", (prefix,)).fetchone()
+        row = self._db.execute(
+            "SELECT id, listed, coalesce(name, '') FROM dirs LEFT JOIN frontiers ON dir = id WHERE prefix = ?",
+            (prefix,),
+        ).fetchone()
         return _Directory(*row) if row else None
 
     def _directory(self, prefix: str) -> _Directory | None:
@@ -172,7 +205,7 @@ class Draft(Tree):
             prefix, name = split(prefix[:-1])
             missing.append((prefix, name))
         for prefix, name in reversed(missing):
-            if objection(prefix, name) or directory.listed or not self._vacate(directory, prefix, name):
+            if objection(prefix, name) or directory.is_closed_to(name) or not self._vacate(directory, prefix, name):
                 return None
             self._db.execute(
                 "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, NULL, 0)",

@@ -21,6 +21,8 @@ from stoker.sources.base import Page, Source
 
 log = logging.getLogger(__name__)
 
+_LOOK_SECONDS = 0.02
+
 
 class Lister:
     def __init__(self, file: CatalogFile, link: SourceLink) -> None:
@@ -31,6 +33,8 @@ class Lister:
         self._draft = file.tree if isinstance(file.tree, Draft) else None
         self._link = link
         self._unscanned = [KeyRange()]
+        self._read_through: dict[str, str] = {}
+        """For each directory that is being listed by itself, the last key so far."""
         self._asking: SingleFlight[None] = SingleFlight()
 
     @property
@@ -56,7 +60,19 @@ class Lister:
         return self.tree.file(path)
 
     async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]:
-        await self._list(prefix_of(path))
+        """A page comes as soon as it can no longer change, however much of the directory is still unknown."""
+        prefix, listing = prefix_of(path), None
+        try:
+            while self._is_unlisted(prefix):
+                last = self.tree.list_dir(path, after, skip + LISTING_PAGE - 1, 1)
+                if last and await self._close_through(prefix, last[0].name):
+                    break
+                listing = listing or asyncio.ensure_future(self._list(prefix))
+                if (await asyncio.wait([listing], timeout=_LOOK_SECONDS))[0]:
+                    listing.result()
+        finally:
+            if listing and not listing.cancel() and not listing.cancelled():
+                listing.exception()  # seen
         return self.tree.list_dir(path, after, skip, LISTING_PAGE)
 
     async def scan(self) -> None:
@@ -99,6 +115,30 @@ class Lister:
         """Whether the scan has seen every key that begins with `start`."""
         return not any(span.touches(start) for span in self._unscanned)
 
+    def _is_unlisted(self, prefix: str) -> bool:
+        return bool(self._draft and self._draft.has_directory(prefix) and not self._draft.is_listed(prefix))
+
+    def _scanned_through(self, prefix: str) -> str:
+        """The scan has seen every key that begins with `prefix` and is not above this one."""
+        return min((span.after for span in self._unscanned if span.touches(prefix)), default="")
+
+    async def _close_through(self, prefix: str, name: str) -> bool:
+        """Make the directory final up to this name, if all the keys that bear on that are known."""
+        known = max(self._scanned_through(prefix), self._read_through.get(prefix, ""))
+        if known < prefix + name:
+            return False
+        # The keys below a directory `a` come after `a-1` and `a.txt`, and its name before theirs.
+        for stem in (name[:end] for end in range(1, len(name) + 1) if name[end : end + 1] < "/"):
+            if known < f"{prefix}{stem}0":
+                await self.lookup(prefix + stem)
+        if self._draft:
+            self.catalog.change(lambda draft: draft.mark_listed_through(prefix, name))
+        return True
+
+    def _scan_is_among_the_files_of(self, prefix: str) -> bool:
+        key = self._scanned_through(prefix)
+        return key > prefix and key.startswith(prefix) and "/" not in key[len(prefix) :] and not self.problem
+
     async def _add(self, page: Page, for_reader: bool) -> None:
         async with self.catalog.growing(page, for_reader):
             if self._draft:
@@ -119,21 +159,31 @@ class Lister:
             self.catalog.change(lambda draft: draft.settle(path))
 
     async def _list(self, prefix: str, for_reader: bool = True) -> None:
-        if self._draft and self._draft.has_directory(prefix) and not self._draft.is_listed(prefix):
+        if self._is_unlisted(prefix):
             await self._asking.do((prefix,), lambda: self._read_directory(prefix, for_reader))
 
     async def _read_directory(self, prefix: str, for_reader: bool) -> None:
         if not self._is_scanned(prefix):
             source = await self.source()
-            async with contextlib.aclosing(source.list_dir(prefix)) as pages:
-                async for page in pages:
-                    if not source.ordered:  # else the scan reports each key below them
-                        page.left_out += _unusable(page.prefixes)
-                    await self._add(page, for_reader)
-                    if self._is_scanned(prefix):
-                        break
+            try:
+                await self._read_pages(source, prefix, for_reader)
+            finally:
+                self._read_through.pop(prefix, None)
         if self._draft:
             self.catalog.change(lambda draft: draft.mark_listed(prefix))
+
+    async def _read_pages(self, source: Source, prefix: str, for_reader: bool) -> None:
+        async with contextlib.aclosing(source.list_dir(prefix)) as pages:
+            async for page in pages:
+                if not source.ordered:  # else the scan reports each key below them
+                    page.left_out += _unusable(page.prefixes)
+                await self._add(page, for_reader)
+                if source.ordered and (keys := [*page.prefixes[-1:], *(each.key for each in page.objects[-1:])]):
+                    self._read_through[prefix] = max(keys)
+                while self._scan_is_among_the_files_of(prefix) and len(page.objects) > LISTING_PAGE:
+                    await asyncio.sleep(_LOOK_SECONDS)  # it has more cursors
+                if self._is_scanned(prefix):
+                    break
 
     async def _subdirectories(self, prefix: str) -> list[str]:
         await self._list(prefix, for_reader=False)

@@ -10,13 +10,17 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
+from stoker.api.objects import LeftOut, StoredObject
 from stoker.cache_worker.snapshots.key_ranges import KeyRange
 from stoker.sources.base import Page, Source
 
 T = TypeVar("T")
 
 MAX_LISTINGS = 16
-_PAGES_BEFORE_SPLIT = 2
+_ENOUGH_QUEUED = 2
+"""With this many pages waiting the processor is the limit, and a further cursor would only list some keys twice."""
+_STRIDE = 250
+"""Objects added between two turns of the loop. A reader's miss takes a dozen turns."""
 
 
 class Persist(Protocol):
@@ -32,17 +36,31 @@ async def by_key_range(
 ) -> None:
     """`unscanned` shrinks as pages are added, so that the caller can tell at any moment what is known."""
 
+    adding, queued, added = asyncio.Lock(), 0, 0
+
+    async def add_in_turn(objects: list[StoredObject], left_out: list[LeftOut]) -> None:
+        nonlocal queued, added
+        queued, added = queued + 1, added + 1
+        try:
+            async with adding:
+                for first in range(0, len(objects) or 1, _STRIDE):
+                    await add(Page(objects[first : first + _STRIDE], [], [] if first else left_out))
+                    await asyncio.sleep(0)
+        finally:
+            queued -= 1
+
     async def follow(span: KeyRange) -> None:
         first_seen, seen = "", 0
         async with contextlib.aclosing((await source()).list_after(span.after)) as pages:
             async for page in pages:
                 inside = [stored for stored in page.objects if stored.key in span]
-                await add(Page(inside, [], page.left_out))
+                is_saturated = queued >= _ENOUGH_QUEUED
+                await add_in_turn(inside, page.left_out)
                 if span.through is not None and page.objects and page.objects[-1].key >= span.through:
                     break
                 if inside:
                     span.after, first_seen, seen = inside[-1].key, first_seen or inside[0].key, seen + 1
-                if seen >= _PAGES_BEFORE_SPLIT and len(unscanned) < MAX_LISTINGS:
+                if seen >= _pages_before_split(added) and not is_saturated and len(unscanned) < MAX_LISTINGS:
                     if far := span.split(first_seen):
                         unscanned.append(far)
                         start(far)
@@ -55,6 +73,11 @@ async def by_key_range(
     async with asyncio.TaskGroup() as cursors:
         for span in unscanned:
             start(span)
+
+
+def _pages_before_split(pages_so_far: int) -> int:
+    """Each range costs a page that is read past its end, so they grow as the source proves large."""
+    return min(2 + pages_so_far // 10, 12)
 
 
 async def by_directory(subdirectories: Callable[[str], Awaitable[list[str]]], persist: Persist) -> None:

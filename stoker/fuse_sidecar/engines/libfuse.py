@@ -1,6 +1,8 @@
 """The reference engine, on libfuse through pyfuse3. It has no passthrough and cannot take over a live mount."""
 
+import errno
 import itertools
+import logging
 import os
 from collections.abc import Sequence
 
@@ -25,6 +27,8 @@ _MAX_TASKS = 1024
 
 async def serve(fs: FileSystem | WritableFileSystem, keeper: KeeperLink) -> None:
     """Returns when the file system is unmounted."""
+    # An answer that comes after an unmount finds nobody waiting, which is no error.
+    logging.getLogger("pyfuse3").addFilter(lambda record: os.strerror(errno.ENOENT) not in record.getMessage())
     pyfuse3.asyncio.enable()
     operations = Operations(fs) if isinstance(fs, FileSystem) else WritableOperations(fs)
     pyfuse3.init(operations, f"/dev/fd/{os.dup(keeper.device.fd)}", set())
