@@ -49,7 +49,7 @@ class Refusing(Mock):
     """A file system that has nothing."""
 
     def _get_child_mock(self, name, **_):
-        if name in ("files", "owner", "forget", "release"):
+        if name in ("files", "owner", "forget", "release", "usage"):
             return Refusing(return_value=None)
         return AsyncMock(side_effect=Refusal(errno.ENOENT))
 

@@ -23,7 +23,7 @@ def check_names(annotations: dict[str, str]) -> None:
     for key in ours:
         if key not in _KNOWN:
             (meant,) = get_close_matches(key.lower(), _KNOWN, n=1, cutoff=0)
-            raise BadInput(f"{key[:80]} is not an annotation of Stoker's: write {meant}")
+            raise BadInput(f"{repr(key[:80])[1:-1]} is not an annotation of Stoker's: write {meant}")
     if ours and DATASETS_ANNOTATION not in ours:
         raise BadInput(f"{ours[0]} does nothing alone: add {DATASETS_ANNOTATION}: NAME:/PATH")
 

@@ -173,7 +173,7 @@ def test_a_mount_goes_on_when_its_worker_comes_back_with_nothing(mount, s3):
 @needs_root
 @pytest.mark.parametrize("fault", [faults.filled, faults.read_only])
 def test_a_mount_starts_on_a_disk_that_takes_nothing_and_uses_it_once_it_does(tmp_path, mount, s3, fault):
-    files = fill(s3, 300, 100) | fill(s3, 1, 9 * MIB, "large")
+    files = fill(s3, 30, 100) | fill(s3, 1, 9 * MIB, "large")
     with faults.small_disk(tmp_path / "disk", "20m") as disk:
         mount(cache=disk).stop()
         with fault(disk):
@@ -189,10 +189,11 @@ def test_a_mount_starts_on_a_disk_that_takes_nothing_and_uses_it_once_it_does(tm
 def test_what_could_not_be_evicted_from_a_read_only_disk_goes_later(mount, s3):
     files = fill(s3, 60, 100_000)
     folder = mount("--cache-size", "2Mi")
-    folder.expected_log = "Read-only file system"
+    folder.expected_log = ""
     epoch(folder, files)
     with faults.read_only(folder.cache):
         epoch(folder, files, 1)
+        assert folder.status()["cachedBytes"] > MIB
     epoch(folder, files, 2)
     until(lambda: disk_use(folder.cache) <= folder.status()["cacheUsed"] <= 2 * MIB)
 

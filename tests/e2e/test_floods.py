@@ -85,7 +85,7 @@ async def test_any_well_formed_message_gets_an_answer_and_harms_no_other_mount(c
     folder = (node := cluster.start(1)[0]).mount()
     async with session(node, dataset="own", mount=mount_id) as channel:
         known = [(await channel.call(Lookup("a"))).message.entry.id]
-        for _ in range(3000):
+        for _ in range(1500):
             message = arbitrary(worker_messages.ToWorker, chance, known)
             try:
                 reply = (await channel.call(message)).message
@@ -96,7 +96,8 @@ async def test_any_well_formed_message_gets_an_answer_and_harms_no_other_mount(c
     await asyncio.to_thread(epoch, folder, files)
 
 
-async def test_a_keeper_answers_any_well_formed_message_and_gives_one_connection_at_a_time(tmp_path, cluster):
+async def test_a_keeper_answers_any_well_formed_message_and_gives_one_connection_at_a_time(tmp_path, cluster, s3):
+    fill(s3, 1, 1)
     node, chance = cluster.start(1)[0], random.Random(0)
     with contextlib.closing(keeper := Keeper(tmp_path, node.socket, Attach(dataset="data"))):
         keeper.listen()

@@ -6,6 +6,7 @@ they already have, so two workers that disagree about the members cannot wait fo
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -156,12 +157,10 @@ class Filler:
         return None
 
     async def _download(self, file: File, block: int, urgency: Urgency) -> Payload:
-        configs = self._link.configs
+        read = functools.partial(self._lanes.read_source, self.uid, self._link, file.stored, block, urgency)
         try:
-            payload = await self._lanes.read_source(self.uid, self._link, file.stored, block, urgency)
+            payload = await self._link.repeat_if_replaced(read)
         except AccessDenied as error:
-            if self._link.configs is not configs:  # new credentials have come meanwhile
-                return await self._download(file, block, urgency)
             self.problem = error
             raise
         self.problem = None

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from stoker.api.errors import StokerError, Unavailable
 from stoker.api.source_config import SourceConfig
@@ -12,6 +14,8 @@ from stoker.sources.base import Source
 from stoker.sources.merged import MergedSource
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 60
 _DRAIN_SECONDS = 120
@@ -27,6 +31,7 @@ class SourceLink:
         """Set once the first check of these settings has ended, either way."""
         self._source: Source | None = None
         self._usable = asyncio.Event()
+        self._readers: set[asyncio.Timeout] = set()
         self._checking: asyncio.Task[None] | None = None
 
     @property
@@ -40,6 +45,8 @@ class SourceLink:
             self._checking.cancel()
         if self._source:
             spawn(_close_later(self._source))
+        while self._readers:
+            self._readers.pop().reschedule(0)
         self.configs, self._source, self.identity, self.problem = configs, None, "", None
         self._usable.clear()
         try:
@@ -62,6 +69,19 @@ class SourceLink:
                 raise StokerError(str(self.problem or "the source has not answered yet"))
         assert self._source
         return self._source
+
+    async def repeat_if_replaced(self, read: Callable[[], Awaitable[T]]) -> T:
+        """It may be waiting for the very credentials that the new settings bring."""
+        while True:
+            try:
+                async with asyncio.timeout(None) as replaced:
+                    self._readers.add(replaced)
+                    return await read()
+            except TimeoutError:
+                if not replaced.expired():
+                    raise
+            finally:
+                self._readers.discard(replaced)
 
     async def close(self) -> None:
         if self._checking:

@@ -54,7 +54,12 @@ class Tier:
 
     @property
     def used(self) -> int:
-        return self._fixed_total + sum(self._totals) + self._writing + self._unlinked.leaving + self._unlinked.stuck
+        return self._fixed_total + sum(self._totals) + self._writing + self._going + self._unlinked.stuck
+
+    @property
+    def _going(self) -> int:
+        """Evicted, and expected back soon: evicting more would not help."""
+        return self._unlinked.leaving + self._unlinked.unremoved
 
     @property
     def capacity(self) -> int:
@@ -185,7 +190,7 @@ class Tier:
         limit = eviction.rolling_area(self.capacity, charge * rolling) - self._wanted * rolling
         limit -= self._writing - min(self._writing, self._writing_kept)
         candidates = eviction.victims(self.shelves.values(), max(limit, 0), policy, standing)
-        while self.used - self._unlinked.leaving + self._wanted > self.size and (victim := next(candidates, None)):
+        while self.used - self._going + self._wanted > self.size and (victim := next(candidates, None)):
             shelf, key, its_standing = victim
             shelf.evict(key, its_standing)
 

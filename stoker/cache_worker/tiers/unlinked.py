@@ -29,7 +29,7 @@ class Unlinked:
         self._stuck: list[_Held] = []
         self._unremoved: dict[str, tuple[int, int]] = {}
         """By path, the inode and the charge."""
-        self.leaving = self.stuck = 0
+        self.leaving = self.stuck = self.unremoved = 0
 
     def unlink(self, path: str, charge: int) -> None:
         try:
@@ -40,8 +40,8 @@ class Unlinked:
             os.unlink(path)
         except OSError:  # gone already, or the disk is read-only
             if file:
+                self.unremoved += charge - self._unremoved.get(path, (0, 0))[1]
                 self._unremoved[path] = os.fstat(file.fd).st_ino, charge
-                self.stuck += charge
             return
         if file and (held := _still_held([_Held(file, charge, time.monotonic())])):
             self._leaving += held
@@ -49,7 +49,7 @@ class Unlinked:
 
     def check(self, stuck_too: bool = False) -> None:
         for path, (inode, charge) in list(self._unremoved.items()) if stuck_too else ():
-            del self._unremoved[path]
+            self.unremoved -= self._unremoved.pop(path)[1]
             with contextlib.suppress(OSError):
                 if os.stat(path).st_ino == inode:
                     self.unlink(path, charge)
@@ -58,7 +58,7 @@ class Unlinked:
         self._stuck = _still_held(self._stuck) if stuck_too else self._stuck
         self._stuck += [each for each in held if now - each.since >= GRACE_SECONDS]
         self.leaving = sum(each.charge for each in self._leaving)
-        self.stuck = sum(each.charge for each in self._stuck) + sum(charge for _, charge in self._unremoved.values())
+        self.stuck = sum(each.charge for each in self._stuck)
 
 
 def _still_held(files: list[_Held]) -> list[_Held]:
