@@ -57,8 +57,12 @@ class Worker:
             await until_first(*work)
         finally:
             listener.close()
+            closing = [self._datasets.pop(uid) for uid in list(self._datasets)]
+            for dataset in closing:  # first, so that servers repeat their calls and hear of no failure
+                for mount in list(dataset.mounts):
+                    mount.dismiss()
             self._roster.close()
-            await asyncio.gather(self._lanes.close(), *(dataset.close() for dataset in self._datasets.values()))
+            await asyncio.gather(self._lanes.close(), *(dataset.close() for dataset in closing))
             for tier in self._tiers:
                 tier.close()
 

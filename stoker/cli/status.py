@@ -37,6 +37,7 @@ def _lines(found: MountStatus) -> list[tuple[str, str]]:
         ("Pending", f"{found.pending_files:,} files ({format_size(found.pending_bytes)})" if found.writable else ""),
         ("Opens", f"{found.hits:,} hits, {found.misses:,} misses, {found.passthrough_opens:,} by passthrough"),
         ("Fetched", f"{format_size(found.fetched_bytes)} in {found.fetches:,} reads"),
+        ("Damaged", f"{found.damaged_files:,} cache files were dropped" if found.damaged_files else ""),
         ("From peers", format_size(found.peer_bytes) if found.peer_bytes else ""),
         ("Engine", f"{found.engine}, passthrough {'on' if found.passthrough else 'off'}"),
         ("Processes", f"keeper {found.pids.keeper}, server {found.pids.server}, worker {found.pids.worker}"),

@@ -114,7 +114,9 @@ class Volumes:
         attach = Attach(
             dataset=record.dataset, snapshot=record.snapshot, job=record.job, reader=record.reader, mount=record.mount
         )
-        return Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach, self._node.deadline)
+        keeper = Keeper(self._disk.control_dir(key), Path(record.worker_socket), attach, self._node.deadline)
+        keeper.absence.is_of_a_sidecar = True
+        return keeper
 
     async def _mount_data(self, key: str, target: Path) -> None:
         if key in self._keepers and is_mounted(target):

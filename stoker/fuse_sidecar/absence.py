@@ -5,37 +5,27 @@ The mount itself stays, so it works again as soon as a server comes.
 
 import asyncio
 import contextlib
-import errno
 import functools
-import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from stoker.api.errors import Unavailable
-from stoker.fuse_sidecar import kernel, replay
-from stoker.fuse_sidecar.kernel import IN_HEADER, OUT_HEADER, Op
-from stoker.protocol.descriptor import Descriptor
-from stoker.protocol.keeper_messages import Connection
+from stoker.fuse_sidecar import kernel, stand_in
+from stoker.fuse_sidecar.stand_in import HeldMount
 from stoker.protocol.process import spawn
 from stoker.protocol.quarantine import Quarantine
 
 STEADY_SECONDS = 5
 """A server that dies sooner has not ended the absence: the next may die of the same request."""
 _LOOK_SECONDS = 0.1
-_BURST = 1000
-
-
-class HeldMount(NamedTuple):
-    device: Descriptor
-    state: Descriptor
-    connection: Connection
+_BRIEF_SECONDS = 1
 
 
 class Absence:
     def __init__(self, deadline: float, quarantine: Quarantine, unattended: Callable[[], HeldMount | None]) -> None:
         """`unattended` gives the mount, unless a server may be reading its requests."""
         self.deadline = deadline
+        self.is_of_a_sidecar = False
         self._quarantine, self._unattended = quarantine, unattended
         self._since = time.monotonic()
         self._served_since: float | None = None
@@ -57,7 +47,7 @@ class Absence:
         if (mount := self._unattended()) and mount.connection.resend:
             # What the dead server had read goes back to the kernel's queue, where its caller can be killed.
             self._quarantine.submit(lambda: kernel.resend(mount.device.fd))
-        self._task = self._task or spawn(self._fail_when_overdue())
+        self._task = self._task or spawn(self._stand_in())
 
     def end(self) -> None:
         self._served_since = self._served_since or time.monotonic()
@@ -71,23 +61,18 @@ class Absence:
             self._task.cancel()
         self._task = None
 
-    async def _fail_when_overdue(self) -> None:
+    async def _stand_in(self) -> None:
+        if not self.is_overdue:
+            await asyncio.sleep(min(_BRIEF_SECONDS, self.deadline))
         while True:
+            with contextlib.suppress(OSError, Unavailable):  # it is unmounted, or its server has spoilt it
+                await self._answer_some()
             await asyncio.sleep(_LOOK_SECONDS)
-            if self.is_overdue and (mount := self._unattended()):
-                with contextlib.suppress(OSError, Unavailable):  # it ends when there are no more, or it is unmounted
-                    await self._quarantine.run(functools.partial(_fail_calls, mount))
 
-
-def _fail_calls(mount: HeldMount) -> None:
-    def fail(unique: int) -> None:
-        kernel.send(device, OUT_HEADER.pack(OUT_HEADER.size, -errno.EIO, unique))
-
-    device = mount.device.fd
-    os.set_blocking(device, False)
-    for _, unique in replay.unanswered(mount.state.fd, device) if mount.connection.replay else ():
-        fail(unique)
-    for _ in range(_BURST):
-        _, opcode, unique, _ = IN_HEADER.unpack_from(os.read(device, kernel.MAX_READ + kernel.REQUEST_ROOM))
-        if opcode not in (Op.FORGET, Op.BATCH_FORGET, Op.INTERRUPT):
-            fail(unique)
+    async def _answer_some(self) -> None:
+        if not (mount := self._unattended()):
+            return
+        if self.is_overdue:
+            await self._quarantine.run(functools.partial(stand_in.fail_calls, mount))
+        elif self.is_of_a_sidecar and mount.connection.outlives_its_server:
+            await self._quarantine.run(functools.partial(stand_in.let_containers_start, mount))

@@ -6,6 +6,7 @@ import re
 import signal
 from pathlib import Path
 
+_RUNTIMES = (b"kubelet", b"k3s", b"containerd", b"crio", b"dockerd", b"runc", b"crun", b"nvidia-containe")
 _KILL = 1 << signal.SIGKILL - 1
 _STOPS = sum(1 << each - 1 for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM))
 
@@ -14,6 +15,13 @@ def is_bystander(closer: int, writers: list[int]) -> bool:
     if any(os.path.exists(f"/proc/{closer}/task/{writer}") for writer in writers):
         return False
     return os.path.exists(f"/proc/{closer}") and any(os.path.exists(f"/proc/{writer}") for writer in writers)
+
+
+def starts_containers(thread: int) -> bool:
+    """By its name. A program that takes one of these gains nothing but failed calls."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{thread}/comm").read_bytes().startswith(_RUNTIMES)
+    return False
 
 
 def is_stopping(thread: int) -> bool | None:

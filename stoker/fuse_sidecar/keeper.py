@@ -21,7 +21,8 @@ from msgspec.structs import replace
 
 from stoker.api.errors import StokerError
 from stoker.fuse_sidecar import callers, kernel, mounting
-from stoker.fuse_sidecar.absence import Absence, HeldMount
+from stoker.fuse_sidecar.absence import Absence
+from stoker.fuse_sidecar.stand_in import HeldMount
 from stoker.protocol import keeper_messages as messages
 from stoker.protocol.channel import Channel, Done, Message, Parcel, refuse
 from stoker.protocol.control_dir import keeper_socket

@@ -53,13 +53,19 @@ class Slots:
         os.pwrite(self._state, memoryview(request)[: IN_HEADER.unpack_from(request)[0]], _offset(self._taken[unique]))
 
 
+def put_aside(state: int, device: int, request: bytes) -> None:
+    """For the next server, while there is none."""
+    taken = {slot for slot, _ in unanswered(state, device)}
+    os.pwrite(state, request, _offset(min(set(range(1, len(taken) + 2)) - taken)))
+
+
 def unanswered(state: int, device: int) -> Iterator[tuple[int, int]]:
-    """Slots, each with its request's `unique`. They are used in order, so the first that is blank is the end."""
+    """Slots, each with its request's `unique`. They are used in order, so a blank one past the first is the end."""
     for slot in range(_MAX_SLOTS):
-        header = os.pread(state, IN_HEADER.size, _offset(slot))
-        if len(header) < IN_HEADER.size or not any(header):
+        header = os.pread(state, IN_HEADER.size, _offset(slot)).ljust(IN_HEADER.size, b"\0")
+        if slot and not any(header):
             return
-        if kernel.awaits_answer(device, unique := IN_HEADER.unpack(header)[2]):
+        if (unique := IN_HEADER.unpack(header)[2]) and kernel.awaits_answer(device, unique):
             yield slot, unique
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import time
+from datetime import datetime
 from pathlib import Path
 
 from tests.chaos import load
@@ -92,7 +93,7 @@ def sidecar_out_of_memory(rig, _):
         return set(on_node(NODE, f"pgrep -P {supervisor} || true").split())
 
     supervisor = rig.namespace.first_process("annotated", "stoker")
-    before = servers()
+    before, restarts = servers(), rig.namespace.container("annotated", "stoker")["restartCount"]
 
     def exhaust():
         with contextlib.suppress(AssertionError):  # on cgroup v2 the whole container goes
@@ -100,6 +101,9 @@ def sidecar_out_of_memory(rig, _):
         assert before - servers()
 
     eventually(exhaust)
+    if rig.namespace.container("annotated", "stoker")["restartCount"] > restarts:
+        return _sidecars_absence(rig)
+    return None
 
 
 @fault
@@ -110,11 +114,14 @@ def sidecar_killed_twice_around_a_restart_of_the_application(rig, _):
     for name, count in restarts.items():
         space.await_restart("annotated", name, count)
     assert space.exec("annotated", "ls", "/data/large", container="restarting").split() == ["0", "1", "2"]
+    return _sidecars_absence(rig)
 
 
 @fault
 def worker_pod_deleted(rig, _):
+    began = time.time()
     replace("worker", NODE)
+    return _seconds(STOKER.container(pod_of("worker", NODE), "servers")["state"]["running"]["startedAt"]) - began
 
 
 @fault
@@ -172,6 +179,16 @@ def helm_upgrade_to_a_new_image(rig, _):
 
     eventually(all_have_rolled, 180)
     await_all_members()
+
+
+def _sidecars_absence(rig):
+    rig.namespace.await_restart("annotated", "stoker", 0)
+    status = rig.namespace.container("annotated", "stoker")
+    return _seconds(status["state"]["running"]["startedAt"]) - _seconds(status["lastState"]["terminated"]["finishedAt"])
+
+
+def _seconds(timestamp):
+    return datetime.fromisoformat(timestamp).timestamp()
 
 
 @contextlib.contextmanager

@@ -43,6 +43,11 @@ def worker_killed(rig, chance):
 
 
 @fault
+def worker_told_to_stop(rig, chance):
+    _signal(_some_mount(rig, chance), "worker", signal.SIGTERM)
+
+
+@fault
 def helper_process_killed(rig, chance):
     for pid in faults.family(_some_mount(rig, chance, "reading").status()["pids"]["worker"])[1:]:
         os.kill(pid, signal.SIGKILL)

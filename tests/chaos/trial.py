@@ -1,6 +1,6 @@
 """Puts a rig through faults, one at a time, and keeps the score.
 
-A rig has `faults`, `loads`, `reports()` and `usage()`.
+A rig has `faults`, `loads`, `reports()` and `usage()`. A fault may return how long a container took to come back.
 """
 
 import random
@@ -44,8 +44,9 @@ def run(rig, seed, seconds=0):
         fault(rig, chance)
         score.stalls.setdefault(name, []).append(stall := _settle(rig, score, name))
         score.survived += len(score.errors) == before
+        outcome = "survived" if len(score.errors) == before else score.errors[before]
         print(
-            f"{name}: {'survived' if len(score.errors) == before else score.errors[before]}, {stall:.2f} s", flush=True
+            f"{name}: {outcome}, {stall:.2f} s", f"(a container was away for {away:.0f} s)" if away else "", flush=True
         )
         if score.errors and "hangs" in score.errors[-1]:
             break

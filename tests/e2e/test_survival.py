@@ -58,8 +58,16 @@ def test_servers_killed_in_the_thick_of_it_fail_no_call(tmp_path, mount, s3, res
         assert [report for report in reports() if report["error"]] == []
 
 
-@pytest.mark.parametrize("resend", RESEND)
-def test_calls_that_wait_for_the_store_outlast_several_servers(mount, s3, resend):
+@pytest.mark.parametrize(
+    ("role", "number", "resend"),
+    [
+        pytest.param("server", signal.SIGKILL, "--resend", marks=needs_6_9),
+        ("server", signal.SIGKILL, "--no-resend"),
+        ("server", signal.SIGTERM, "--no-resend"),
+        ("worker", signal.SIGTERM, "--resend"),
+    ],
+)
+def test_calls_that_wait_for_the_store_outlast_several_restarts(mount, s3, role, number, resend):
     files = fill(s3, 20, 5000) | fill(s3, 2, 5 * MIB, "large")
     folder = mount(resend, "--no-preload")
     folder.expected_log = "starting it again"
@@ -68,7 +76,8 @@ def test_calls_that_wait_for_the_store_outlast_several_servers(mount, s3, resend
         reads = {key: pool.submit((folder / key).read_bytes) for key in files}
         until(lambda: s3.count("GET") >= len(files))
         for _ in range(3):
-            os.kill(folder.status()["pids"]["server"], signal.SIGKILL)
+            os.kill(pid := folder.status()["pids"][role], number)
+            until(lambda: not os.path.exists(f"/proc/{pid}"))
         s3.heal()
         assert {key: read.result(30) for key, read in reads.items()} == files
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -36,7 +38,7 @@ class Bench(contextlib.ExitStack):
         self.keeper.listen()
         self.callback(self.keeper.close)
 
-    async def mount(self, passthrough=False):
+    async def mount(self, passthrough=False, resend=True):
         if not os.path.exists("/dev/fuse"):
             pytest.skip(f"{MACHINE_LACKS} /dev/fuse")
         if os.geteuid() or os.path.samefile("/proc/self/ns/mnt", f"/proc/{os.getppid()}/ns/mnt"):
@@ -44,7 +46,7 @@ class Bench(contextlib.ExitStack):
         target = self.folder / "mount"
         target.mkdir()
         self.callback(mounting.unmount, target)
-        await self.keeper.mount(target, allow_other=False, passthrough=passthrough)
+        await self.keeper.mount(target, allow_other=False, passthrough=passthrough, resend=resend)
         if passthrough and not self.keeper.held.connection.passthrough:
             pytest.skip(f"{MACHINE_LACKS} FUSE passthrough, which needs Linux 6.9")
 
@@ -165,3 +167,17 @@ async def test_clients_past_the_limit_are_turned_away(bench):
     with pytest.raises(Disconnected):
         await extra.call(Release([]))
     assert (await admitted[-1].call(Release([]))).message == Done()
+
+
+@pytest.mark.parametrize("resend", [True, False])
+async def test_while_a_sidecar_is_away_kubelet_sees_a_folder_and_other_calls_stay_for_the_next_server(bench, resend):
+    await bench.mount(resend=resend)
+    bench.keeper.absence.is_of_a_sidecar = True
+    (bench.folder / "kubelet").symlink_to(shutil.which("stat"))
+    other = subprocess.Popen(["stat", bench.folder / "mount"], stderr=subprocess.PIPE)
+    kubelet = subprocess.Popen([bench.folder / "kubelet", "-c", "%F", bench.folder / "mount"], stdout=subprocess.PIPE)
+    await eventually(lambda: kubelet.poll() is not None)
+    assert (kubelet.stdout.read(), other.poll()) == (b"directory\n", None)
+    bench.keeper.absence.give_up()
+    await eventually(lambda: other.poll() is not None)
+    assert b"Input/output error" in other.stderr.read()
