@@ -15,6 +15,7 @@ from benchmarks.programs import CHECKOUT
 
 TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
 TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi --written-files 5"
+TINY += " --objects 3000 --many-objects 3000 --huge-size 1Ti --handles 5 --members 10 --blocks 20000"
 
 pytestmark = pytest.mark.timeout(300)
 needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
@@ -181,3 +182,11 @@ def test_a_mistake_gets_one_line(scratch, arguments, cause):
 def test_writes_sets_each_figure_beside_its_peer(scratch):
     rows = benchmark(scratch, "writes", rounds=1).values()
     assert [min(sides(row)) > 0 for row in rows if row["peer"]] == [True] * 3
+
+
+@needs_fuse
+@pytest.mark.parametrize(("name", "count"), [("walk", 6), ("scan", 10), ("restart", 6), ("huge", 5), ("placement", 3)])
+def test_the_benchmarks_of_scale_measure_every_row(scratch, name, count):
+    rows = benchmark(scratch, name, rounds=1)
+    assert len(rows) == count
+    assert all(row["measured"]["value"] > 0 for label, row in rows.items() if "a tenth" not in label)

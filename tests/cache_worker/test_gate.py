@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from stoker.cache_worker.filling.gate import LIMITS, Gate, Urgency
+from stoker.cache_worker.filling.gate import ALLOWANCE, LIMITS, Gate, Urgency
 
 DEMAND, READ_AHEAD, PRELOAD = Urgency
 ALL_BYTES = LIMITS[DEMAND].bytes
@@ -14,9 +14,9 @@ class Reads:
     def __init__(self):
         self.gate, self.started, self.tasks = Gate(), [], []
 
-    async def ask(self, urgency, size):
+    async def ask(self, urgency, size, party=""):
         async def read():
-            async with self.gate.passage(urgency, size):
+            async with self.gate.passage(urgency, size, party):
                 self.started.append(urgency)
                 await asyncio.Event().wait()
 
@@ -83,3 +83,13 @@ async def test_a_cancelled_waiter_leaves_the_budget_as_it_was(reads, admitted):
     await reads.ask(DEMAND, ALL_BYTES)
     await reads.ask(DEMAND, 1)
     assert reads.started == [DEMAND]
+
+
+async def test_a_party_whose_reads_never_end_leaves_the_others_their_allowance_and_the_next_turn(reads):
+    stuck = [await reads.ask(DEMAND, ALL_BYTES // 4) for _ in range(6)]
+    for size in (ALLOWANCE.bytes, 1):
+        await reads.ask(DEMAND, size, "other")
+    assert len(reads.started) == 5
+    await reads.end(stuck[0])
+    await asyncio.sleep(0)
+    assert len(reads.started) == 6

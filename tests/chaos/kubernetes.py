@@ -163,6 +163,12 @@ def node_cut_off(rig, _):
 
 
 @fault
+def cache_wiped(rig, _):
+    on_node(NODE, "rm -rf /var/lib/stoker/default/* || true")
+    time.sleep(3)
+
+
+@fault
 def helm_upgrade_to_a_new_image(rig, _):
     rig.upgrades += 1
     old, tag = os.environ["STOKER_TEST_IMAGE"], f"next{rig.upgrades}"

@@ -41,7 +41,7 @@ def run(rig, seed, seconds=0):
     score.usage.append(rig.usage())
     for fault in _schedule(rig.faults, chance, seconds):
         name, before = fault.__name__.replace("_", " "), len(score.errors)
-        fault(rig, chance)
+        away = fault(rig, chance)
         score.stalls.setdefault(name, []).append(stall := _settle(rig, score, name))
         score.survived += len(score.errors) == before
         outcome = "survived" if len(score.errors) == before else score.errors[before]

@@ -17,10 +17,10 @@ from tests.polling import until
 
 STOKER = [sys.executable, "-m", "stoker"]
 MIB = 1 << 20
-_KERNEL = tuple(int(part) for part in platform.release().split("-")[0].split(".")[:2])
+KERNEL = tuple(int(part) for part in platform.release().split("-")[0].split(".")[:2])
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-needs_6_9 = pytest.mark.skipif(_KERNEL < (6, 9), reason="this machine lacks FUSE passthrough and resend (Linux 6.9)")
+needs_6_9 = pytest.mark.skipif(KERNEL < (6, 9), reason="this machine lacks FUSE passthrough and resend (Linux 6.9)")
 
 
 def data(seed, size):

@@ -1,5 +1,6 @@
 """Cache files, catalogs and disks that are damaged under a mount. No call fails, and no byte is wrong."""
 
+import errno
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import pytest
 
 from tests.e2e import faults
 from tests.e2e.mounts import MIB, data, disk_use, epoch, fill, needs_root, stoker
+from tests.e2e.test_writing import refused
 from tests.polling import until
 
 
@@ -212,3 +214,16 @@ def test_a_checkpoint_takes_the_caches_room_on_a_full_disk_and_outlasts_a_wipe(t
             file.write(content)
         (folder / "third").write_bytes(content)
     assert s3.history == [("first", content), ("second", 2 * content), ("third", content)]
+
+
+def test_a_close_fails_if_what_was_written_is_lost_with_the_disk_and_the_worker(mount, s3):
+    folder = mount("--writable")
+    folder.expected_log = "is gone from the disk"
+    file = os.open(folder / "model", os.O_WRONLY | os.O_CREAT)
+    os.write(file, b"bytes")
+    (draft,) = folder.cache.glob("*/staging/*/*/[0-9]*")
+    draft.unlink()
+    kill(folder, "worker")
+    with refused(errno.ESTALE):
+        os.close(file)
+    assert not s3.history

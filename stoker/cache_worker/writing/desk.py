@@ -85,6 +85,7 @@ class Desk:
             for node in list(self._nodes.drafted):
                 if not node.record.pending:
                     self.drafts.drop(node)
+                    self._nodes.disown(node)
 
     def close(self, remove: bool) -> None:
         for task in self._running:

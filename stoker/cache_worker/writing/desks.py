@@ -60,7 +60,7 @@ class Desks:
         now = time.monotonic()
         for mount, desk in list(self._desks.items()):
             if mount in connected:
-                desk.last_seen = now
+                desk.last_seen, desk.ended = now, False
                 desk.tidy()
             elif desk.ended or now - desk.last_seen > ABANDONED_SECONDS:
                 desk.end()

@@ -222,8 +222,7 @@ class Drafts:
             if record.has_draft and not (self._folder / str(record.id)).exists():
                 log.error("the draft of %s is gone from the disk", record.path)
                 record.has_draft = record.dirty = record.pending = False
-                record.base = None
-                self._nodes.unname(node, Place.SUPERSEDED)
+                self._nodes.disown(node)
             if record.has_draft:
                 self.of(node)
             if record.pending:

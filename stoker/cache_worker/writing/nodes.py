@@ -128,6 +128,11 @@ class Nodes:
         if node.record.id in self._by_id:
             self.journal.append(node.record)
 
+    def disown(self, node: Node) -> None:
+        """Its unpublished bytes are lost. Whoever still has it open gets ESTALE, from the close too."""
+        node.lookups, node.record.handles = 0, {}
+        self.drop_if_unused(node)
+
     def drop_if_unused(self, node: Node) -> None:
         record = node.record
         if node.lookups <= 0 and not (record.handles or node.draft) and record.id in self._by_id:

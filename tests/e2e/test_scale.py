@@ -1,0 +1,64 @@
+"""What keeps a huge tree from costing time and memory, at small sizes."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+
+import pytest
+
+from stoker.fuse_sidecar import filesystem, mounting
+from stoker.fuse_sidecar.engines import direct
+from stoker.fuse_sidecar.keeper import Keeper
+from stoker.fuse_sidecar.nodes import Nodes
+from stoker.fuse_sidecar.server import serve
+from stoker.fuse_sidecar.state_file import StateFile
+from stoker.protocol.worker_messages import Attach
+from tests.e2e.mounts import KERNEL, fill, needs_root
+from tests.polling import eventually
+
+
+def test_the_first_names_of_a_folder_come_before_it_is_listed_and_stay_as_they_came(mount, s3):
+    names = [f"part-{number:04}.bin" for number in range(2500)]
+    for key in (*names, "part/inside", "part-0003/inside"):
+        s3.put(f"flat/{key}")
+    for fault in range(2):  # the scan's second page, and that of the folder
+        s3.fail("silence", op="LIST", key=("", "flat/")[fault], after=2)
+    folder = mount("--processes", "1")
+    folder.expected_log = "starting it again"
+    expected = sorted([*names, "part", "part-0003"])
+    with os.scandir(folder / "flat") as entries:
+        assert [entry.name for entry in itertools.islice(entries, 300)] == expected[:300]
+        status = folder.status()
+        assert not status["sealed"]
+        s3.put("flat/part-0001.late")
+        os.kill(status["pids"]["worker"], signal.SIGKILL)
+        s3.heal()
+        assert [entry.name for entry in entries] == expected[300:]
+    assert folder.sealed()["files"] == 2502
+
+
+@needs_root
+@pytest.mark.skipif(KERNEL < (6, 18), reason="this machine lacks FUSE's notice to prune (Linux 6.18)")
+async def test_the_nodes_of_a_mount_are_bounded_however_many_files_are_used(tmp_path, cluster, s3, monkeypatch):
+    async def lines_of(*command):
+        process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+        return (await process.communicate())[0].count(b"\n")
+
+    monkeypatch.setattr(filesystem, "LISTED_NODES", 100)
+    monkeypatch.setattr(direct, "MAX_NODES", 500)
+    fill(s3, 4000, 0)
+    (target := tmp_path / "mount").mkdir()
+    with contextlib.closing(keeper := Keeper(tmp_path, cluster.start(1)[0].socket, Attach(dataset="data"))):
+        keeper.listen()
+        await keeper.mount(target, allow_other=False)
+        server, nodes = asyncio.ensure_future(serve(tmp_path, "direct")), Nodes(StateFile(keeper.held.state.fd), 0)
+        try:
+            assert await lines_of("find", target, "-type", "f") == 4000
+            assert nodes.count < 500
+            assert await lines_of("find", target, "-type", "f", "-size", "0") == 4000
+            await eventually(lambda: nodes.count < 1000)
+        finally:
+            mounting.unmount(target)
+            await server
