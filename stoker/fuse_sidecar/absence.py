@@ -15,7 +15,7 @@ from stoker.fuse_sidecar.stand_in import HeldMount
 from stoker.protocol.process import spawn
 from stoker.protocol.quarantine import Quarantine
 
-STEADY_SECONDS = 5
+STEADY_SECONDS = 0.25
 """A server that dies sooner has not ended the absence: the next may die of the same request."""
 _LOOK_SECONDS = 0.1
 _BRIEF_SECONDS = 1
@@ -41,7 +41,7 @@ class Absence:
         return not self._served_since and (self._gave_up or self.seconds > self.deadline)
 
     def begin(self) -> None:
-        if self._served_since and time.monotonic() - self._served_since > min(STEADY_SECONDS, self.deadline):
+        if self._served_since and time.monotonic() - self._served_since > STEADY_SECONDS:
             self._since, self._gave_up = time.monotonic(), False
         self._served_since = None
         if (mount := self._unattended()) and mount.connection.resend:

@@ -15,7 +15,7 @@ from stoker.fuse_sidecar.nodes import Nodes
 from stoker.fuse_sidecar.server import serve
 from stoker.fuse_sidecar.state_file import StateFile
 from stoker.protocol.worker_messages import Attach
-from tests.e2e.mounts import KERNEL, fill, needs_root
+from tests.e2e.mounts import KERNEL, MIB, epoch, fill, needs_root
 from tests.polling import eventually
 
 
@@ -62,3 +62,20 @@ async def test_the_nodes_of_a_mount_are_bounded_however_many_files_are_used(tmp_
         finally:
             mounting.unmount(target)
             await server
+
+
+def test_reads_do_not_wait_for_a_large_cache_to_be_counted(cluster, s3):
+    cached, cold = fill(s3, 1, 9 * MIB), fill(s3, 1, 100, "cold")
+    (node,) = cluster.start(1)
+    epoch(node.mount(), cached)
+    node.stop()
+    (objects,) = node.folder.glob("cache/*/datasets/*/shared/objects")
+    for number in range(4000):
+        (objects / f"0/{number:032}").touch()
+    os.mkfifo(stuck := objects / f"0/{'0' * 32}.1.0.sparse")  # opening it holds up the count
+    cluster.start()
+    try:
+        epoch(folder := node.mount(), cached | cold)
+        assert (folder.status()["cachedBytes"], s3.count("GET")) == (0, 4)
+    finally:
+        os.close(os.open(stuck, os.O_WRONLY))

@@ -4,11 +4,9 @@
 they already have, so two workers that disagree about the members cannot wait for each other.
 """
 
-import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -32,8 +30,6 @@ from stoker.protocol.worker_messages import Located
 
 log = logging.getLogger(__name__)
 
-_LOADING_SECONDS = 0.5
-
 T = TypeVar("T")
 Found = Located | Descriptor
 """Where a block is in the cache, or a memory file that holds it if the cache cannot."""
@@ -50,7 +46,6 @@ class Filler:
         """Set while the store refuses the credentials."""
         self._link = link
         self._lanes = lanes
-        self._loaded_by = time.monotonic() + _LOADING_SECONDS
         self._copying: SingleFlight[Found | None] = SingleFlight()
         self._owning: SingleFlight[Found] = SingleFlight()
 
@@ -72,15 +67,12 @@ class Filler:
         return found
 
     async def before_the_ledger(self, file: File, block: int) -> Descriptor | None:
-        """A large cache takes a while to load, and no reader waits for that. None once it is loaded."""
-        if self.cache.is_loaded:
+        """A large cache takes a while to load, and no reader waits for that. Otherwise None."""
+        if not self.cache.is_slow_in_coming:
             return None
         with contextlib.suppress(OSError):
             if part := self.cache.open_unlisted(file, block):
                 return await in_memory(part)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.cache.loaded(), self._loaded_by - time.monotonic())
-            return None
         return await self.past_the_cache(file, block)
 
     async def part(self, file: File, block: int) -> FilePart:

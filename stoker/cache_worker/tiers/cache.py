@@ -65,8 +65,8 @@ class Cache:
         return time.monotonic() - max(self._complained, self._overflowed) < _COMPLAINT_SECONDS
 
     @property
-    def is_loaded(self) -> bool:
-        return all(tier.loaded.is_set() for tier in self.tiers)
+    def is_slow_in_coming(self) -> bool:
+        return any(tier.is_large and not tier.loaded.is_set() for tier in self.tiers)
 
     async def loaded(self) -> None:
         for tier in self.tiers:

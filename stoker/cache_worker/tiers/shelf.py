@@ -28,6 +28,7 @@ from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.process import spawn
 
 DIRECTORY_OVERHEAD = 96 * KIB
+_BYTES_PER_NAME = 48
 _FOLDERS = [f"{OBJECTS}/{digit:x}" for digit in range(16)]
 _FILE_NAME = re.compile(rf"([0-9a-f]{{32}})(?:\.(\d{{1,9}})|(\.\d+\.[0-9a-f]+\.{SUFFIX}))?")
 
@@ -64,6 +65,15 @@ class Shelf(Ledger):
             self.home.mkdir(exist_ok=True)  # never its parents, which keep other users out
             for name in (SNAPSHOTS, *_FOLDERS):
                 os.makedirs(f"{self.directory}/{name}", exist_ok=True)
+
+    def has_directories(self) -> bool:
+        return os.path.isdir(f"{self.directory}/{SNAPSHOTS}")
+
+    def guess_files(self) -> int:
+        """From the size of one folder, without reading it."""
+        with contextlib.suppress(OSError):
+            return os.stat(f"{self.directory}/{_FOLDERS[0]}").st_size * len(_FOLDERS) // _BYTES_PER_NAME
+        return 0
 
     async def load(self, past: Past) -> None:
         for catalog in Path(self.directory, SNAPSHOTS).glob("*.db") if not past.stamped else ():

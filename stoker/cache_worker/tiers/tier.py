@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 LAYOUT = "stoker-v1"
 """All that Stoker writes or removes is below this name, whatever else the directory holds."""
 _POLL_SECONDS = 0.002
+_FEW_FILES = 20_000
+"""They are loaded in a fraction of a second."""
 
 
 class Tier:
@@ -51,6 +53,7 @@ class Tier:
         except OSError as error:
             raise StokerError(f"cannot use the cache directory {config.path}: {error.strerror}") from None
         self._inherited = list(self.shelves.values())
+        self.is_large = sum(shelf.guess_files() for shelf in self._inherited) > _FEW_FILES
 
     @property
     def used(self) -> int:
@@ -150,7 +153,7 @@ class Tier:
         synced = time.monotonic()
         while True:
             try:
-                if not os.fstat(self._lock.fd).st_nlink:
+                if not os.fstat(self._lock.fd).st_nlink or not all(map(Shelf.has_directories, self.shelves.values())):
                     self.mend()
                 self._unlinked.check(stuck_too=True)
                 await self._make_room(0, Standing.KEPT, None)  # the size may have been lowered
