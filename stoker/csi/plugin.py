@@ -61,7 +61,7 @@ class Plugin:
                 log.warning("Cannot wait for the uploads of %s: %s", record.dataset, error)
 
     async def run(self) -> None:
-        await until_first(MemoryTiers(self._node).run(), self._host_mounts.run())
+        await until_first(MemoryTiers(self._node).run(), self._host_mounts.run(), self._volumes.follow_wipes())
 
     async def leave(self, socket: Path) -> None:
         """Returns when this process can end, and no mount with it."""

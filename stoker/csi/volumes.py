@@ -10,10 +10,11 @@ import functools
 import logging
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from stoker.api.errors import BadInput
+from stoker.api.errors import BadInput, StokerError
 from stoker.api.names import VolumeRole
 from stoker.csi.cluster import Cluster
 from stoker.csi.grants import grant
@@ -27,6 +28,8 @@ from stoker.protocol.control_dir import cache_dir
 from stoker.protocol.worker_messages import Attach
 
 log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 2
 
 
 class Volumes:
@@ -47,6 +50,19 @@ class Volumes:
             record = self._records[key]
             readers = {Path(record.targets[VolumeRole.DATA]): record.reader}
             yield Watched(record.dataset, keeper, readers, functools.partial(self._remount, key, keeper))
+
+    async def follow_wipes(self) -> None:
+        """A bind stays with a folder that was removed, and its worker has made another."""
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            for key, record in list(self._records.items()):
+                if (target := record.targets.get(VolumeRole.CONTROL)) and key not in self._locks:
+                    for index, on_node in enumerate(record.cache_dirs):
+                        with suppress(OSError, StokerError):
+                            view, folder = cache_dir(Path(target), index), self._node.path(on_node)
+                            if not view.samefile(folder):
+                                unmount(view)
+                                bind_read_only(folder, view)
 
     def recover(self) -> None:
         """Listen again for the mounts of an earlier plugin; their servers bring the descriptors back."""

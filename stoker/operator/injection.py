@@ -69,7 +69,8 @@ def _new_sidecar(installation: Installation) -> Manifest:
 
 
 def _serving(sidecar: Manifest, views: list[str], earlier: set[str]) -> Manifest:
-    added = [_mount(VolumeRole.CONTROL, index, _CONTROL_ROOT / view) for index, view in enumerate(views)]
+    follows = {"mountPropagation": "HostToContainer"}  # the plugin binds the cache again after a wipe
+    added = [_mount(VolumeRole.CONTROL, index, _CONTROL_ROOT / view) | follows for index, view in enumerate(views)]
     control_dirs = [mount["mountPath"] for mount in added]
     return sidecar | {
         "command": [*_SIDECAR_COMMAND, "supervise", *control_dirs],

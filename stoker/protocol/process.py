@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import resource
 import signal
 import sys
@@ -12,8 +11,9 @@ from typing import Any
 
 import uvloop
 
-from stoker.api.errors import BadInput, StokerError
+from stoker.api.errors import StokerError
 from stoker.protocol import heartbeat
+from stoker.protocol.logs import start_logging
 
 _background: set[asyncio.Task[Any]] = set()
 
@@ -36,22 +36,14 @@ def run(role: str, main: Coroutine[Any, Any, None]) -> bool:
 
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s")
     try:
-        _set_log_level(os.environ.get("STOKER_LOG", "warning"))
+        start_logging(role)
         return uvloop.run(until_signalled())
     except Reported:
         sys.exit(1)
     except StokerError as error:
         main.close()
         sys.exit(f"stoker: {error}")
-
-
-def _set_log_level(name: str) -> None:
-    level = logging.getLevelNamesMapping().get(name.strip().upper())
-    if level is None:
-        raise BadInput(f"STOKER_LOG is {name!r}: use debug, info, warning or error")
-    logging.getLogger("stoker").setLevel(level)  # ours alone, as the SDKs log credentials at debug level
 
 
 def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -165,7 +165,8 @@ def node_cut_off(rig, _):
 @fault
 def cache_wiped(rig, _):
     on_node(NODE, "rm -rf /var/lib/stoker/default/* || true")
-    time.sleep(3)
+    look = "ls /stoker/data/cache/0/snapshots/*.db"
+    eventually(lambda: rig.namespace.exec("annotated", "sh", "-c", look, container="stoker"))
 
 
 @fault

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -278,3 +279,14 @@ async def test_a_mount_that_no_one_held_is_made_again(kubelet, worker):
     assert [reason for _, reason, _ in kubelet.cluster.events] == ["MountLost"]
     assert mounts(kubelet).count(kubelet.target("data")) == 1
     server.close()
+
+
+@needs_root
+async def test_a_sidecar_is_shown_the_cache_folder_that_replaces_a_wiped_one(kubelet, worker):
+    await kubelet.publish("control")
+    shutil.rmtree(kubelet.cache)
+    kubelet.cache.mkdir()
+    (kubelet.cache / "new").touch()
+    await eventually((cache_dir(kubelet.target("control"), 0) / "new").exists)
+    with pytest.raises(OSError, match="Read-only"):
+        (cache_dir(kubelet.target("control"), 0) / "new").unlink()

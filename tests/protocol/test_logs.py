@@ -1,0 +1,14 @@
+import logging
+
+from stoker.protocol.logs import BURST, PERIOD_SECONDS, RateLimit
+
+
+def test_a_flood_of_one_line_is_cut_short_and_counted_and_hides_no_other():
+    def line(number, created):
+        return logging.makeLogRecord({"lineno": number, "created": created, "msg": "%s failed", "args": ("100%",)})
+
+    limit = RateLimit()
+    assert sum(limit.filter(line(1, 0)) for _ in range(BURST + 7)) == BURST
+    assert limit.filter(line(2, 0))
+    assert limit.filter(later := line(1, PERIOD_SECONDS))
+    assert later.getMessage() == "100% failed (7 like it were left out)"
