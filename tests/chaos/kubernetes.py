@@ -101,7 +101,8 @@ def sidecar_out_of_memory(rig, _):
         assert before - servers()
 
     eventually(exhaust)
-    if rig.namespace.container("annotated", "stoker")["restartCount"] > restarts:
+    if on_node(NODE, f"test -d /proc/{supervisor} || echo gone"):
+        rig.namespace.await_restart("annotated", "stoker", restarts)
         return _sidecars_absence(rig)
     return None
 
@@ -189,7 +190,6 @@ def helm_upgrade_to_a_new_image(rig, _):
 
 
 def _sidecars_absence(rig):
-    rig.namespace.await_restart("annotated", "stoker", 0)
     status = rig.namespace.container("annotated", "stoker")
     return _seconds(status["state"]["running"]["startedAt"]) - _seconds(status["lastState"]["terminated"]["finishedAt"])
 

@@ -114,7 +114,7 @@ class Namespace:
 
         def check():
             conditions = self.get(kind, name).get("status", {}).get("conditions", [])
-            messages = {condition["reason"]: condition["message"] for condition in conditions}
+            messages = {condition.get("reason"): condition.get("message") for condition in conditions}
             assert reason in messages, conditions
             return messages[reason]
 

@@ -41,8 +41,12 @@ def test_pods_wait_for_nodes_that_an_autoscaler_can_add_and_use_the_runtime_of_t
             namespace.await_status("pvc", "imagenet", phase="Bound")
             namespace.apply(dataset)
             namespace.apply(claimer("at-home", **tolerant), manifests.pod("in-the-cloud", affinity=own, **tolerant))
-            namespace.await_event("at-home", "node affinity")
-            namespace.await_event("in-the-cloud", "node affinity")
+
+            def both_wait_for_a_node():  # an event keeps its first message, which may be of the claim's move
+                for name in ("at-home", "in-the-cloud"):
+                    assert "node affinity" in namespace.await_reason("pod", name, "Unschedulable")
+
+            eventually(both_wait_for_a_node)
 
             with labelled("node3", SITE, "on-premises"):
                 namespace.await_status("pod", "at-home", phase="Running")

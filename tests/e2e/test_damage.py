@@ -227,3 +227,16 @@ def test_a_close_fails_if_what_was_written_is_lost_with_the_disk_and_the_worker(
     with refused(errno.ESTALE):
         os.close(file)
     assert not s3.history
+
+
+def test_folders_that_the_kernel_knows_work_before_the_new_scan_reaches_them(mount, s3):
+    files = fill(s3, 3, 100, "a/b") | fill(s3, 3, 100, "c/d")
+    folder = mount("--no-preload")
+    folder.expected_log = "dropping the damaged catalog"
+    folder.sealed()
+    assert [(folder / "a/b/0000").exists(), (folder / "c/d").exists()] == [True, True]
+    s3.fail("silence", op="LIST", key="")
+    faults.overwrite(*faults.catalogs(folder.cache))
+    assert sorted(os.listdir(folder / "c/d")) == ["0000", "0001", "0002"]
+    epoch(folder, files)
+    assert not folder.status()["sealed"]

@@ -50,8 +50,8 @@ class Lister:
     async def lookup(self, path: str) -> Entry | None:
         if not is_path(path):
             return None
-        if self._draft and self._draft.has_directory(split(path)[0]) and not self._draft.is_settled(path):
-            await self._asking.do(path, lambda: self._settle(path))
+        await self._reach(split(path)[0])
+        await self._look_up(path)
         return self.tree.lookup(path)
 
     async def file(self, path: str) -> File | None:
@@ -62,6 +62,7 @@ class Lister:
     async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]:
         """A page comes as soon as it can no longer change, however much of the directory is still unknown."""
         prefix, listing = prefix_of(path), None
+        await self._reach(prefix)
         try:
             while self._is_unlisted(prefix):
                 last = self.tree.list_dir(path, after, skip + LISTING_PAGE - 1, 1)
@@ -146,6 +147,17 @@ class Lister:
 
     async def _add_scanned(self, page: Page) -> None:
         await self._add(page, for_reader=False)
+
+    async def _reach(self, prefix: str) -> None:
+        """The kernel looks a directory up before it asks about its entries, but may have done so in a lost snapshot."""
+        end = 0
+        while self._draft and not self._draft.has_directory(prefix) and self._draft.has_directory(prefix[:end]):
+            end = prefix.index("/", end) + 1
+            await self._look_up(prefix[: end - 1])
+
+    async def _look_up(self, path: str) -> None:
+        if self._draft and self._draft.has_directory(split(path)[0]) and not self._draft.is_settled(path):
+            await self._asking.do(path, lambda: self._settle(path))
 
     async def _settle(self, path: str) -> None:
         """Find out about one name, without listing a parent that may be huge."""
