@@ -1,4 +1,4 @@
-"""Making and removing mounts. Nothing here looks inside one: with no server, that would hang."""
+"""Making and removing mounts. Only `is_dead` looks inside one: with no server, that would hang."""
 
 import contextlib
 import ctypes
@@ -42,7 +42,7 @@ def is_mounted(path: Path) -> bool:
 
 
 def is_dead(mountpoint: Path) -> bool:
-    """The one question here that goes to the server, if the mount has any holder."""
+    """It waits for the server, if the mount has any holder."""
     try:
         os.statvfs(mountpoint)
     except OSError as error:
