@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stoker.protocol.control_dir import cache_dir
 from stoker.protocol.descriptor import Descriptor
-from stoker.protocol.stamps import stamp_of
+from stoker.protocol.stamps import looks_whole
 
 
 class CacheView:
@@ -22,10 +22,8 @@ class CacheView:
     def open(self, name: str, size: int) -> Descriptor | None:
         """A cache file, if it is there with its size and its stamp: the kernel would believe anything."""
         for index in range(len(self.directories)):
-            if file := self.open_in(index, name):
-                stat = os.fstat(file.fd)
-                if stat.st_size == size and stamp_of(stat) is not None:
-                    return file
+            if (file := self.open_in(index, name)) and looks_whole(os.fstat(file.fd), size):
+                return file
         return None
 
     def open_in(self, index: int, name: str) -> Descriptor | None:

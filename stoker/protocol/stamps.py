@@ -27,6 +27,10 @@ def stamp_of(stat: os.stat_result) -> int | None:
     return int(stat.st_mtime) if stat.st_mtime <= PENDING else None
 
 
+def looks_whole(stat: os.stat_result, size: int) -> bool:
+    return stat.st_size == size and stamp_of(stat) is not None
+
+
 def condemn(file: int | str) -> None:
     """From then on every process takes it for damaged."""
     os.utime(file)

@@ -21,7 +21,7 @@ from stoker.cache_worker.tiers.shelf import Shelf, block_key
 from stoker.cache_worker.tiers.tier import Tier
 from stoker.protocol.cache_files import BLOCK_SIZE, block_count, block_length, block_name, object_name
 from stoker.protocol.descriptor import Descriptor
-from stoker.protocol.stamps import stamp_of
+from stoker.protocol.stamps import looks_whole
 from stoker.protocol.worker_messages import Located
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,7 @@ class Cache:
         for shelf, (name, expected, offset) in itertools.product(self.shelves, names):
             with contextlib.suppress(OSError):
                 opened = Descriptor(os.open(f"{shelf.directory}/{name}", os.O_RDONLY))
-                if (stat := os.fstat(opened.fd)).st_size == expected and stamp_of(stat) is not None:
+                if looks_whole(os.fstat(opened.fd), expected):
                     return FilePart(opened, offset, length)
         return None
 

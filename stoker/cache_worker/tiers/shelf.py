@@ -96,7 +96,7 @@ class Shelf(Ledger):
             return False
         with contextlib.suppress(OSError):
             stat = os.stat(f"{self.directory}/{self.name(key)}")
-            if key in self.sparse or (stat.st_size == self.queues[standing][key] and stamps.stamp_of(stat) is not None):
+            if key in self.sparse or stamps.looks_whole(stat, self.queues[standing][key]):
                 return True
         self.discard(key)
         return False

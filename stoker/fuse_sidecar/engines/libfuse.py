@@ -13,6 +13,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileNameT, InodeT, RequestCont
 from stoker.api.objects import DIRECTORY, Entry
 from stoker.catalog.names import MAX_NAME
 from stoker.fuse_sidecar.engines.containment import contained
+from stoker.fuse_sidecar.engines.libfuse_common import CommonOperations
 from stoker.fuse_sidecar.engines.libfuse_writable import WritableOperations
 from stoker.fuse_sidecar.filesystem import IO_SIZE, STATFS_BLOCK, VALID_SECONDS, FileSystem, mode_of
 from stoker.fuse_sidecar.keeper_link import KeeperLink
@@ -35,8 +36,8 @@ async def serve(fs: FileSystem | WritableFileSystem, keeper: KeeperLink) -> None
     await pyfuse3.main(max_tasks=_MAX_TASKS)
 
 
-class Operations(pyfuse3.Operations):
-    supports_dot_lookup = False
+class Operations(CommonOperations):
+    _fs: FileSystem
 
     def __init__(self, fs: FileSystem) -> None:
         self._fs = fs
@@ -105,10 +106,3 @@ class Operations(pyfuse3.Operations):
         data.f_bsize = data.f_frsize = STATFS_BLOCK
         data.f_namemax = MAX_NAME
         return data
-
-    @contained
-    async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
-        return await self._fs.attribute(inode, name)
-
-    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[pyfuse3.XAttrNameT]:
-        return []

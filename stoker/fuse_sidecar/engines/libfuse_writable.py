@@ -16,6 +16,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FlagT, In
 from stoker.api.errors import Refusal
 from stoker.catalog.names import MAX_NAME
 from stoker.fuse_sidecar.engines.containment import contained
+from stoker.fuse_sidecar.engines.libfuse_common import CommonOperations
 from stoker.fuse_sidecar.filesystem import STATFS_BLOCK
 from stoker.fuse_sidecar.writable import ATTRIBUTE_SECONDS, WritableFileSystem, is_for_writing, name_seconds
 from stoker.protocol.write_messages import MAX_WRITE, Attributes, Change
@@ -30,8 +31,8 @@ class _Handle(NamedTuple):
     writes: bool = False
 
 
-class WritableOperations(pyfuse3.Operations):
-    supports_dot_lookup = False
+class WritableOperations(CommonOperations):
+    _fs: WritableFileSystem
 
     def __init__(self, fs: WritableFileSystem) -> None:
         self._fs = fs
@@ -195,13 +196,6 @@ class WritableOperations(pyfuse3.Operations):
         data.f_bfree = data.f_bavail = data.f_ffree = data.f_favail = space.free // STATFS_BLOCK
         data.f_bsize, data.f_frsize, data.f_namemax = STATFS_BLOCK, STATFS_BLOCK, MAX_NAME
         return data
-
-    @contained
-    async def getxattr(self, inode: InodeT, name: pyfuse3.XAttrNameT, ctx: RequestContext) -> bytes:
-        return await self._fs.attribute(inode, name)
-
-    async def listxattr(self, inode: InodeT, ctx: RequestContext) -> Sequence[pyfuse3.XAttrNameT]:
-        return []
 
 
 def _written_by(process: int, node: int) -> int:
