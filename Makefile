@@ -61,6 +61,7 @@ minio:
 # Apart, since some of them pin other versions of what Stoker uses.
 .venv-libraries/installed: tests/libraries/requirements.txt | .venv-libraries/bin/pip
 	.venv-libraries/bin/pip install --quiet --no-compile --requirement $<
+	.venv-libraries/bin/pip install --quiet --no-deps --editable .
 	@touch $@
 
 .venv-demo/installed: pyproject.toml $(shell find stoker -name '*.py') | .venv-demo/bin/pip

@@ -33,8 +33,29 @@ defaultRuntime:
 hostMountNamespaces: []
 
 networkPolicy:
-  # Whether to let only workers and the operator reach workers. It takes a network plugin that enforces policies.
+  # Whether to close the ports that only Stoker and Prometheus need. It takes a network plugin that enforces policies.
   enabled: true
+
+monitoring:
+  # These two need the CRDs of the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
+  dashboard: false
+  # On all three, for the selectors of your Prometheus, such as release: kube-prometheus-stack.
+  labels: {}
+  # The namespace from which the NetworkPolicy lets pods scrape.
+  prometheusNamespace: monitoring
+
+logs:
+  # text or json.
+  format: text
+  # debug, info, warning or error. If empty, info for the operator, the webhook and the node plugin, and else warning.
+  level: ""
+
+commandLine:
+  # The groups whose `kubectl stoker` may reach the operator. It answers only about Datasets whose keys they can read.
+  groups: [system:authenticated]
 
 workers:
   # Whether workers talk TLS to each other, with a certificate that the chart makes.

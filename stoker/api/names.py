@@ -13,6 +13,9 @@ API_VERSION = f"{GROUP}/{VERSION}"
 DATASETS_ANNOTATION = f"{GROUP}/datasets"
 CONTAINERS_ANNOTATION = f"{GROUP}/containers"
 
+SIDECAR = "stoker"
+"""The injected container."""
+
 CSI_DRIVER = f"csi.{GROUP}"
 DATASET_ATTRIBUTE = "dataset"
 ROLE_ATTRIBUTE = "role"

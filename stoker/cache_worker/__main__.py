@@ -14,6 +14,8 @@ def main() -> None:
     parser.add_argument("--socket", type=Path, required=True, help="where keepers connect")
     parser.add_argument("--port", type=int, help="of the HTTP API; none without it")
     parser.add_argument("--host", help="of the HTTP API; every address without it")
+    parser.add_argument("--s3", default="", help="HOST:PORT of the S3 endpoint; none without it")
+    parser.add_argument("--metrics", default="", help="likewise, for Prometheus")
     feed = parser.add_mutually_exclusive_group(required=True)
     feed.add_argument("--config", type=Path, help="follow this file")
     feed.add_argument("--runtime", help="follow this CacheRuntime's Secrets and pods")
@@ -35,7 +37,8 @@ def main() -> None:
         )
     else:
         parser.error("--runtime needs --namespace, --saved-config and --node")
-    process.run("worker", serve(configs, arguments.socket, arguments.port and (arguments.host, arguments.port)))
+    http = arguments.port and (arguments.host, arguments.port)
+    process.run("worker", serve(configs, arguments.socket, http, arguments.s3, arguments.metrics))
 
 
 if __name__ == "__main__":

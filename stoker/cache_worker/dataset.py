@@ -10,6 +10,7 @@ from typing import Protocol
 
 from stoker.api.errors import NotFound, StokerError, Unavailable
 from stoker.api.objects import File, LeftOut
+from stoker.cache_worker.activity import Books
 from stoker.cache_worker.filling.filler import Filler
 from stoker.cache_worker.filling.lanes import Lanes
 from stoker.cache_worker.filling.source_link import SourceLink
@@ -70,21 +71,23 @@ class Dataset:
         self.config = config
         self.mounts: set[Mount] = set()
         self.cache = Cache(config.uid, tiers)
-        self._link = SourceLink()
-        self._link.configure(config.sources)
+        self.link = SourceLink()
+        self._books: dict[str, Books] = {}
+        self.link.configure(config.sources)
         self._woken = asyncio.Event()
         self._jobs: dict[str, Job] = {}
         self._owners: list[tuple[str, float]] = []
         self._missed: dict[str, int] = {}
         """When the snapshot of a mount from before was first found to be missing."""
         self._refreshing: asyncio.Task[None] | None = None
-        self.filler = Filler(config.uid, self.cache, Share(roster), self._link, lanes)
+        self.filler = Filler(config.uid, self.cache, Share(roster), self.link, lanes)
         self.streams = Streams(self.filler)
-        self.live = LiveNames(self._link)
+        self.live = LiveNames(self.link)
         staging, keeping = Staging(config.uid, self.cache), Keeping(self.filler)
-        self.desks = Desks(Setting(self._link, self.filler, self.live, staging, keeping, buffers))
+        self.writing = Setting(self.link, self.filler, self.live, staging, keeping, buffers)
+        self.desks = Desks(self.writing)
         self._first_read = FirstReadPreload(self.filler, lambda: self.leadership.room)
-        self.series = Series(Home(config.uid, self.cache, self._link, roster, self._woken.set), config, self._dropped)
+        self.series = Series(Home(config.uid, self.cache, self.link, roster, self._woken.set), config, self._dropped)
         self.leadership = Leadership(self.series)
         self._upkeep = Upkeep(self.filler, self.series)
         for shelf in self.cache.shelves:
@@ -96,7 +99,7 @@ class Dataset:
         """Also when only the members have changed."""
         old, self.config, self.series.config = self.config, config, config
         share, space = self.filler.share, self.cache.space
-        self._link.configure(config.sources)
+        self.link.configure(config.sources)
         share.configure(config)
         self.desks.configure(config)
         space.policy.priority, space.policy.lru = config.cache.priority, config.cache.eviction == "LRU"
@@ -117,6 +120,11 @@ class Dataset:
 
     def is_named(self, name: str) -> bool:
         return name == self.config.name or name in self.config.aliases
+
+    def books(self, name: str) -> Books:
+        if name not in self._books:
+            self._books[name] = Books(self.filler)
+        return self._books[name]
 
     async def names(self, wanted: str, job: str, resumes: bool = False) -> Snapshot | LiveNames:
         """What a mount is to show: the snapshot with this id, or else what the Dataset gives new mounts."""
@@ -183,6 +191,9 @@ class Dataset:
         for snapshot in list(self.series.snapshots.values()):
             snapshot.tidy()
         self.live.tidy()
+        self._books = {name: self.books(name) for name in (self.config.name, *self.config.aliases)}
+        for name, books in self._books.items():
+            books.tidy({mount.reader for mount in self.mounts if mount.reader and mount.asked_for == name})
         self.desks.tidy({mount.writes_as for mount in self.mounts})
 
     def status(self, snapshot: Snapshot | None) -> DatasetStatus:
@@ -194,6 +205,10 @@ class Dataset:
             filler.peer_bytes,
         )
         status.damaged_files = sum(shelf.damaged for shelf in self.cache.shelves)
+        status.tier_bytes = [sum(shelf.charges) for shelf in self.cache.shelves]
+        status.evicted_files = sum(shelf.displaced_files for shelf in self.cache.shelves)
+        status.evicted_bytes = sum(shelf.displaced_bytes for shelf in self.cache.shelves)
+        status.store_requests = {**self.link.requests, "read": filler.fetches}
         self.desks.report(status)
         status.jobs = [job.status() for job in self._jobs.values()]
         status.preloading = self._first_read.active or any(mount.preloading for mount in self.mounts)
@@ -202,7 +217,7 @@ class Dataset:
         status.live, status.lost_snapshots = config.consistency == "Live", list(self.series.lost)
         status.refresh_problem, status.cache_full = self.leadership.refresh_problem, self.cache.is_full
         if (
-            problem := self._link.problem
+            problem := self.link.problem
             or filler.problem
             or (snapshot.problem if snapshot else self.leadership.scan_problem)
         ):
@@ -227,6 +242,7 @@ class Dataset:
         status = self.status(self.series.current)
         for name, reader in sorted({(mount.asked_for, mount.reader) for mount in self.mounts if mount.reader}):
             status.readers.setdefault(name, []).append(reader)
+        status.activity = {name: self.books(name).activity for name in (self.config.name, *self.config.aliases)}
         return status
 
     async def close(self) -> None:
@@ -238,7 +254,7 @@ class Dataset:
             part.close()
         await asyncio.gather(*tasks, return_exceptions=True)
         self.series.close()
-        await self._link.close()
+        await self.link.close()
 
     def _count_as_lost(self, snapshot: str) -> None:
         roster, since = self.filler.share.roster, self._missed.setdefault(snapshot, time.time_ns())

@@ -51,7 +51,10 @@ class _Diff:
 
 
 class Errands:
-    def __init__(self, dataset: Dataset, names: Snapshot | LiveNames, is_guest: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, names: Snapshot | LiveNames, is_guest: bool, lease: float = LEASE_SECONDS
+    ) -> None:
+        self._lease = lease
         self._dataset = dataset
         self._is_guest = is_guest
         self._names = names
@@ -82,7 +85,7 @@ class Errands:
 
     def tidy(self) -> None:
         now = time.monotonic()
-        for key in [key for key, each in self._errands.items() if now - each.polled > LEASE_SECONDS]:
+        for key in [key for key, each in self._errands.items() if now - each.polled > self._lease]:
             self._errands.pop(key).task.cancel()
         self._diffs = {token: each for token, each in self._diffs.items() if now - each.polled < _DIFF_LEASE_SECONDS}
 

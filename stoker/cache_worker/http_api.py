@@ -1,4 +1,4 @@
-"""The worker's HTTP port: health for kubelet, and status for the operator."""
+"""The worker's HTTP port: health for kubelet, and status and errands for the operator."""
 
 import asyncio
 import hmac
@@ -7,22 +7,46 @@ import msgspec
 from aiohttp import web
 
 from stoker.api.errors import StokerError
+from stoker.cache_worker.dataset import Dataset
+from stoker.cache_worker.errands import Errands
 from stoker.cache_worker.worker import Worker
-from stoker.protocol.status import HEALTH_ROUTE, STATUS_ROUTE
+from stoker.protocol.attributes import PRELOAD
+from stoker.protocol.status import ATTRIBUTE_ROUTE, HEALTH_ROUTE, STATUS_ROUTE, Answer
+
+_LEASE_SECONDS = 60
+"""Each poll of an errand is a run of kubectl, which may have to sign in first."""
 
 
 async def serve_http(worker: Worker, host: str | None, port: int) -> None:
+    errands: dict[tuple[Dataset, str], Errands] = {}
+
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def status(request: web.Request) -> web.Response:
+    def admit(request: web.Request) -> None:
         token, offered = worker.config.runtime.token, request.headers.get("Authorization", "")
         if not token or not hmac.compare_digest(offered.encode(errors="replace"), f"Bearer {token}".encode()):
             raise web.HTTPUnauthorized
+
+    async def status(request: web.Request) -> web.Response:
+        admit(request)
         return web.Response(body=msgspec.json.encode(worker.status()), content_type="application/json")
 
+    async def attribute(request: web.Request) -> web.Response:
+        admit(request)
+        name, path, wanted = (request.query.get(key, "") for key in ("dataset", "path", "attribute"))
+        try:
+            dataset = worker.dataset(name)
+            if (dataset, name) not in errands:
+                errands[dataset, name] = Errands(dataset, dataset.live, name != dataset.config.name, _LEASE_SECONDS)
+            answer = None if wanted.startswith(PRELOAD) else await errands[dataset, name].answer(path, wanted)
+        except StokerError as error:
+            answer = Answer(done=True, problem=str(error))
+        answer = answer or Answer(done=True, problem="the worker does not know that command")
+        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
     app = web.Application()
-    app.add_routes([web.get(HEALTH_ROUTE, health), web.get(STATUS_ROUTE, status)])
+    app.add_routes([web.get(HEALTH_ROUTE, health), web.get(STATUS_ROUTE, status), web.get(ATTRIBUTE_ROUTE, attribute)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -30,6 +54,11 @@ async def serve_http(worker: Worker, host: str | None, port: int) -> None:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
             raise StokerError(f"cannot listen on port {port}: {error.strerror}") from None
-        await asyncio.Future()
+        while True:
+            await asyncio.sleep(_LEASE_SECONDS / 10)
+            for dataset, name in list(errands):
+                errands[dataset, name].tidy()
+                if dataset.config.uid not in (each.uid for each in worker.config.datasets):
+                    errands.pop((dataset, name)).close()
     finally:
         await runner.cleanup()

@@ -26,7 +26,7 @@ from stoker.protocol.cache_files import block_count, block_length
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
 from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.quarantine import Quarantine
-from stoker.protocol.status import Answer
+from stoker.protocol.status import Activity, Answer
 from stoker.protocol.write_messages import Operation
 
 
@@ -92,7 +92,9 @@ class Session:
                 file = await self._reading(message)
                 self.dataset.cache.find(file, message.block)  # counts as a use
                 self.dataset.streams.want(file, message.block)
-            case messages.Opened(ids, closed):
+            case messages.Opened(ids, closed, tally):
+                if tally:
+                    self.dataset.books(self.asked_for).enter(tally, self.reader)
                 for object_id in ids:
                     self.dataset.cache.touch(object_id)
                 self._windows.heard(ids, closed)
@@ -109,6 +111,7 @@ class Session:
                 size, used = sum(tier.size for tier in tiers), sum(tier.used for tier in tiers)
                 status = self.dataset.status(self._snapshot)
                 status.name, status.live, status.jobs = self.asked_for, isinstance(self.names, LiveNames), []
+                status.activity = {self.asked_for: self._own_activity()}
                 return messages.Status(status, size, used, os.getpid())
             case messages.Attribute(path, name):
                 try:
@@ -164,6 +167,8 @@ class Session:
     async def _fetch(self, request: messages.Fetch) -> Parcel | messages.Located:
         file, block, filler = await self._reading(request), request.block, self.dataset.filler
         length, self._gate.width = block_length(file.stored.size, block), filler.processes
+        books = self.dataset.books(self.asked_for)
+        books.read(books.origin(file, block), 0 if request.in_memory else length)  # that is a second try
         try:
             # What one mount asks beyond the worker's whole budget waits here, and not in front of other mounts.
             async with self._gate.passage(Urgency.DEMAND, length):
@@ -200,6 +205,11 @@ class Session:
             case _:
                 return await errands.answer(path, name.decode("latin-1"))
         return None
+
+    def _own_activity(self) -> Activity:
+        """Without the other pods' waits, or even their names."""
+        activity = self.dataset.books(self.asked_for).activity
+        return msgspec.structs.replace(activity, waits={self.reader: activity.waits.get(self.reader, {})})
 
     def _open_window(self, directory: str) -> Window:
         def fits() -> bool:

@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import logging
+import os
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -11,17 +13,18 @@ from stoker.cache_worker.dataset import Dataset
 from stoker.cache_worker.filling.lanes import Lanes
 from stoker.cache_worker.peer_requests import answer_peer
 from stoker.cache_worker.peers.roster import Roster
-from stoker.cache_worker.peers.server import PeerServer, listen
+from stoker.cache_worker.peers.server import PeerServer
 from stoker.cache_worker.session import Session
 from stoker.cache_worker.snapshots.catalog_file import CatalogFile
 from stoker.cache_worker.tiers.scrub import Scrub
 from stoker.cache_worker.tiers.tier import Tier
 from stoker.cache_worker.writing.sending import Buffers
-from stoker.protocol.config import WorkerConfig
+from stoker.protocol.addresses import listen
+from stoker.protocol.config import AccessKey, WorkerConfig
 from stoker.protocol.process import spawn, until_first
 from stoker.protocol.quarantine import Quarantine
 from stoker.protocol.sockets import Listener
-from stoker.protocol.status import WorkerStatus
+from stoker.protocol.status import TierStatus, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +35,14 @@ LEAVING_SECONDS = 600
 class Worker:
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
+        self.configured = asyncio.Event()
+        self.keys: dict[str, AccessKey] = {}
         self._tiers = sorted(map(Tier, config.runtime.tiers), key=lambda tier: not tier.is_memory)
         self._datasets: dict[str, Dataset] = {}
         self._leaving: dict[str, tuple[Dataset, asyncio.Task[None]]] = {}
         self._buffers = Buffers()
         self._roster = Roster(self._tiers[-1].born, config.tls_dir)
-        self._peer_socket = listen(config.listen) if config.listen else None
+        self._peer_socket = listen(config.listen, "peers") if config.listen else None
         handler = functools.partial(answer_peer, self._datasets)
         self._peer_server = PeerServer(handler, config.tls_dir)
         self._lanes = Lanes(self._roster, handler, self._peer_socket, config.tls_dir)
@@ -47,6 +52,7 @@ class Worker:
         if any(tier.needs_checking for tier in self._tiers):
             await loading  # servers open cache files by themselves, so none may be served before the doubtful are gone
         await self._apply(self.config)
+        self.configured.set()
         quarantine = Quarantine()
         listener = Listener(socket_path, 0o600, lambda sock: Session(sock, self.dataset, quarantine))
         work = [self._follow(updates), self._tidy(loading), *(tier.maintain() for tier in self._tiers)]
@@ -80,6 +86,14 @@ class Worker:
             datasets=[dataset.report() for dataset in self._datasets.values()],
             client=not roster.me.weight,
             members=len(roster.others) + 1,
+            tiers=[
+                TierStatus(
+                    path=str(t.root.parent), medium="Memory" if t.is_memory else "Disk", size=t.size, used=t.used
+                )
+                for t in self._tiers
+            ],
+            kernel=os.uname().release,
+            time=time.time(),
             unreachable=[member.name for member in roster.others if not roster.answers(member)],
         )
 
@@ -103,7 +117,7 @@ class Worker:
             )
         for tier in self._tiers:
             tier.size = sizes.get(tier.root.parent, tier.size)
-        self.config = config
+        self.config, self.keys = config, {key.id: key for key in config.keys}
         self._peer_server.name, self._peer_server.secret = config.name, config.runtime.secret
         self._roster.configure(config)
         self._lanes.configure(config)

@@ -12,19 +12,26 @@ from typing import Annotated
 import typer
 
 from stoker.api.errors import BadInput
-from stoker.cli.through_mount import answer, new_token, print_json
+from stoker.cli.asking import answer, new_token
+from stoker.cli.printing import print_json
+from stoker.cli.targets import AsJson, Context, Namespace, Scope, Target
+from stoker.cli.through_operator import RemoteDataset
 from stoker.protocol import attributes
 from stoker.protocol.status import Change, DiffPage
 
 
 def diff(
-    path: Annotated[Path, typer.Argument(readable=False, help="A mount, or a folder or file in one.")],
+    command: typer.Context,
+    target: Target,
     old: Annotated[str, typer.Argument(help="An id from `stoker snapshots`.")],
     new: Annotated[str | None, typer.Argument(help="Another. [default: the newest]")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
-    """Show the files below PATH that were added (A), deleted (D) or modified (M) between two snapshots."""
-    changes = _changes(path, _checked(old), "" if new is None else _checked(new))
+    """Show the files below TARGET that were added (A), deleted (D) or modified (M) between two snapshots."""
+    place = Scope.of(command, namespace, context).find(target)
+    changes = _changes(place, _checked(old), "" if new is None else _checked(new))
     if as_json:
         print_json({"format": 1, "changes": list(changes)})
         return
@@ -43,7 +50,7 @@ def _checked(snapshot: str) -> str:
     return snapshot.strip()
 
 
-def _changes(path: Path, old: str, new: str) -> Iterator[Change]:
+def _changes(path: Path | RemoteDataset, old: str, new: str) -> Iterator[Change]:
     token = new_token()
     for number in count():
         page = answer(path, f"{attributes.DIFF}{token}.{number}.{old}.{new}", DiffPage)

@@ -1,16 +1,25 @@
 """`stoker free`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from stoker.api.quantities import format_size
-from stoker.cli.through_mount import run_errand
+from stoker.cli.asking import run_errand
+from stoker.cli.printing import print_json
+from stoker.cli.targets import AsJson, Context, Namespace, Scope, Target
 from stoker.protocol import attributes
 from stoker.protocol.status import Freed
 
 
-def free(path: Annotated[Path, typer.Argument(readable=False, help="A mount, or a folder or file in one.")]) -> None:
-    """Remove everything below PATH from the cache, on every node. The source is not touched."""
-    print(f"freed {format_size(run_errand(path, attributes.FREE, Freed).freed_bytes)}")
+def free(
+    command: typer.Context,
+    target: Target,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: Context = None,
+) -> None:
+    """Remove everything below TARGET from the cache, on every node. The source is not touched."""
+    freed = run_errand(Scope.of(command, namespace, context).find(target), attributes.FREE, Freed)
+    if as_json:
+        print_json({"format": freed.format, "freedBytes": freed.freed_bytes})
+    else:
+        print(f"freed {format_size(freed.freed_bytes)}")

@@ -6,18 +6,22 @@ from typing import Annotated
 import typer
 
 from stoker import __version__
-from stoker.api.errors import StokerError
+from stoker.api.errors import BadInput, StokerError
 from stoker.cli.diff import diff
+from stoker.cli.doctor import doctor
 from stoker.cli.free import free
 from stoker.cli.mount import mount
 from stoker.cli.preload import preload
 from stoker.cli.refresh import refresh
+from stoker.cli.serve import serve
 from stoker.cli.snapshots import snapshots
 from stoker.cli.status import status
+from stoker.cli.targets import PLUGIN, Context, Namespace
+from stoker.cli.top import top
 from stoker.cli.worker import worker
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (mount, status, preload, free, refresh, snapshots, diff, worker):
+for command in (mount, serve, status, top, doctor, preload, free, refresh, snapshots, diff, worker):
     app.command()(command)
 
 
@@ -29,15 +33,24 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def stoker(
-    context: typer.Context,
+    command: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
     """Training data in object storage as a folder, served from a local cache."""
-    context.call_on_close(sys.stdout.flush)  # here typer takes a closed pipe quietly; at exit Python would complain
+    if (namespace or context) and command.invoked_subcommand in ("mount", "serve", "worker"):
+        raise BadInput(f"`{command.invoked_subcommand}` runs on this machine: leave out --namespace and --context")
+    command.call_on_close(sys.stdout.flush)  # here typer takes a closed pipe quietly; at exit Python would complain
 
 
-def main() -> None:
+def main(name: str = "stoker") -> None:
     try:
-        app(prog_name="stoker")
+        app(prog_name=name)
     except StokerError as error:
         sys.exit(f"stoker: {error}")
+
+
+def plugin() -> None:
+    """As `kubectl-stoker`, where a name is never a path."""
+    main(PLUGIN)

@@ -4,37 +4,56 @@ import os
 import signal
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from stoker.api.errors import BadInput, StokerError
 from stoker.api.quantities import format_size
+from stoker.cli.asking import POLL_SECONDS, ask, follow, new_token
 from stoker.cli.order_file import read_order
-from stoker.cli.through_mount import POLL_SECONDS, ask, follow, new_token
+from stoker.cli.preload_job import job_spec, run_job
+from stoker.cli.printing import progress_bar
+from stoker.cli.targets import AsJson, Context, Namespace, Scope, Target
+from stoker.cli.through_operator import RemoteDataset
 from stoker.client.order import OrderStream
 from stoker.protocol import attributes
 from stoker.protocol.status import MountStatus, OrderProgress, PreloadProgress
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
 
 def preload(
-    path: Annotated[Path, typer.Argument(readable=False, help="A mount, or a folder or file in one.")],
+    command: typer.Context,
+    target: Target,
     order: Annotated[
         Path | None,
         typer.Option(
             readable=False,
             metavar="FILE",
             help="Keep these files cached just ahead of a reader that reads them in this order. One path a line, "
-            "absolute or relative to PATH, up to 256Mi in all; - is standard input.",
+            "absolute or relative to TARGET, up to 256Mi in all; - is standard input.",
         ),
     ] = None,
-    wait: Annotated[bool, typer.Option(help="With --order: stay until every file is fetched or passed.")] = True,
+    wait: Annotated[bool, typer.Option(help="On a cluster, or with --order: stay until it is done.")] = True,
+    include: Annotated[list[str] | None, typer.Option(help="On a cluster: only these, such as '**/*.tar'.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(help="On a cluster: not these.")] = None,
+    bandwidth: Annotated[str | None, typer.Option(help="On a cluster: bytes a second, such as 500Mi.")] = None,
+    every_node: Annotated[bool, typer.Option("--every-node", help="On a cluster: a copy on each node.")] = False,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
-    """Load everything below PATH into the cache. Interrupting the command stops the download."""
-    if order is not None:
+    """Load everything below TARGET into the cache.
+
+    Through a mount, interrupting the command stops the download. On a cluster it makes a PreloadJob, which goes on.
+    """
+    path = Scope.of(command, namespace, context).find(target)
+    if isinstance(path, RemoteDataset):
+        if order is not None:
+            raise BadInput("--order follows a reader on one node: run it in the pod, on the mount")
+        run_job(path, job_spec(path, include or [], exclude or [], bandwidth, every_node), wait, as_json)
+    elif include or exclude or bandwidth or every_node or as_json:
+        raise BadInput("--include, --exclude, --bandwidth, --every-node and --json are for a Dataset in a cluster")
+    elif order is not None:
         _preload_in_order(path, order, wait)
     elif not wait:
         raise BadInput("--no-wait needs --order: without one, the download lasts as long as the command")
@@ -44,7 +63,7 @@ def preload(
 
 def _preload_all(path: Path) -> None:
     ask(path, attributes.STATUS, MountStatus)  # a wrong path gets its one line, with no bar above it
-    with _bar(in_bytes=True) as bar:
+    with progress_bar(in_bytes=True) as bar:
         task = bar.add_task("listing", total=None)
         for state in follow(path, attributes.PRELOAD + new_token(), PreloadProgress):
             if state.files:
@@ -79,7 +98,7 @@ def _preload_in_order(path: Path, file: Path, wait: bool) -> None:
 
 
 def _wait_for(stream: OrderStream, files: int) -> OrderProgress:
-    with _bar(in_bytes=False) as bar:
+    with progress_bar(in_bytes=False) as bar:
         task, said = bar.add_task("fetching", total=files), False
         while True:
             state = _progress(stream)
@@ -102,10 +121,3 @@ def _progress(stream: OrderStream) -> OrderProgress:
             return state
         if not stream.flush():
             raise StokerError(state.problem or "the worker lost a part of the order: run the command again")
-
-
-def _bar(*, in_bytes: bool) -> "Progress":
-    from rich import console, progress  # slow to import, and `stoker mount` must start fast
-
-    sizes = (progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()) if in_bytes else ()
-    return progress.Progress(*progress.Progress.get_default_columns(), *sizes, console=console.Console(stderr=True))

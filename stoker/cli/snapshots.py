@@ -1,12 +1,11 @@
 """`stoker snapshots`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from stoker.api.quantities import format_size
-from stoker.cli.through_mount import answer, print_json
+from stoker.cli.asking import answer
+from stoker.cli.printing import print_json, table
+from stoker.cli.targets import AsJson, Context, Namespace, Scope, Target
 from stoker.protocol import attributes
 from stoker.protocol.status import SnapshotEntry, SnapshotList
 
@@ -14,18 +13,18 @@ _HEADINGS = ("ID", "STARTED", "FILES", "SIZE", "NOTES")
 
 
 def snapshots(
-    path: Annotated[Path, typer.Argument(readable=False, help="Any path in a Stoker mount.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    command: typer.Context,
+    target: Target,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
-    """List the snapshots of a mount's dataset, oldest first."""
-    found = answer(path, attributes.SNAPSHOTS, SnapshotList)
+    """List a dataset's snapshots, oldest first."""
+    found = answer(Scope.of(command, namespace, context).find(target), attributes.SNAPSHOTS, SnapshotList)
     if as_json:
         print_json({"format": found.format, "snapshots": found.snapshots})
-        return
-    rows = [_HEADINGS, *map(_cells, found.snapshots)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    else:
+        print(table(_HEADINGS, map(_cells, found.snapshots)))
 
 
 def _cells(entry: SnapshotEntry) -> tuple[str, ...]:

@@ -1,31 +1,83 @@
 """`stoker status`."""
 
-from pathlib import Path
-from typing import Annotated
+import sys
 
 import typer
 
 from stoker.api.quantities import format_size
-from stoker.cli.through_mount import ask, print_json
+from stoker.cli.asking import ask
+from stoker.cli.kubectl import Kubectl, Manifest, conditions
+from stoker.cli.printing import print_json, table
+from stoker.cli.targets import AsJson, Context, Namespace, Scope, TargetOrAll
+from stoker.cli.through_operator import DATASETS, RemoteDataset, reports
 from stoker.protocol import attributes
 from stoker.protocol.status import MountStatus
 
 
 def status(
-    mountpoint: Annotated[Path, typer.Argument(readable=False, help="Any path in a Stoker mount.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    command: typer.Context,
+    target: TargetOrAll = None,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: Context = None,
 ) -> None:
-    """Show what a mount holds, how much of it is cached, and how reads are served."""
-    found = ask(mountpoint, attributes.STATUS, MountStatus)
+    """Show what a mount or a cluster's Datasets hold, and how much of it is cached where."""
+    scope = Scope.of(command, namespace, context)
+    if target is None:
+        _of_cluster(scope.kubectl, scope.require_cluster().list(DATASETS), as_json)
+    elif isinstance(place := scope.find(target), RemoteDataset):
+        _of_cluster(scope.kubectl, [scope.kubectl.get(DATASETS, place.name)], as_json)
+    elif as_json:
+        print_json(ask(place, attributes.STATUS, MountStatus))
+    else:
+        for label, text in _lines(ask(place, attributes.STATUS, MountStatus)):
+            print(f"{label:<12} {text}")
+
+
+def _of_cluster(kubectl: Kubectl, resources: list[Manifest], as_json: bool) -> None:
+    names = [each["metadata"]["name"] for each in resources]
+    found = list(zip(names, resources, reports([RemoteDataset(kubectl, name) for name in names]), strict=True))
     if as_json:
-        print_json(found)
+        described = [
+            {"name": name, "status": resource.get("status", {}), "nodes": report.nodes, "problem": report.problem}
+            for name, resource, report in found
+        ]
+        print_json({"format": 1, "namespace": kubectl.namespace, "datasets": described})
         return
-    for label, text in _lines(found):
-        print(f"{label:<12} {text}")
+    if not found:
+        print(f"there is no Dataset in namespace {kubectl.namespace}")
+        return
+    fields = ("phase", "files", "size", "cached", "podCount", "snapshot")
+    rows = (
+        (
+            name,
+            *(each.get("status", {}).get(field, "") for field in fields),
+            conditions(each).get("Ready", {}).get("message", ""),
+        )
+        for name, each, _ in found
+    )
+    print(table(("DATASET", "PHASE", "FILES", "SIZE", "CACHED", "PODS", "SNAPSHOT", "MESSAGE"), rows))
+    tiers = [
+        (
+            name,
+            node + " (client)" * worker.client,
+            tier.medium,
+            tier.path,
+            *map(format_size, (own, tier.used, tier.size)),
+        )
+        for name, _, report in found
+        for node, worker in report.nodes.items()
+        for tier, own in zip(worker.tiers, worker.datasets[0].tier_bytes, strict=True)
+    ]
+    if tiers:
+        print("\n" + table(("DATASET", "NODE", "MEDIUM", "TIER", "TAKES", "TIER USED", "TIER SIZE"), tiers))
+    for problem in dict.fromkeys(report.problem for _, _, report in found if report.problem):
+        print(f"stoker: no figures by node: {problem}", file=sys.stderr)
 
 
 def _lines(found: MountStatus) -> list[tuple[str, str]]:
     share = 100 * found.cached_bytes // found.total_bytes if found.total_bytes else 100
+    waited = sum(sum(waits.values()) for each in found.activity.values() for waits in each.waits.values())
     lines = [
         ("Dataset", found.name),
         ("Snapshot", found.snapshot + ("" if found.sealed else " (still being listed)")),
@@ -36,6 +88,7 @@ def _lines(found: MountStatus) -> list[tuple[str, str]]:
         ("Pinned", f"{format_size(found.pinned_bytes)} ahead of readers" if found.pinned_bytes else ""),
         ("Pending", f"{found.pending_files:,} files ({format_size(found.pending_bytes)})" if found.writable else ""),
         ("Opens", f"{found.hits:,} hits, {found.misses:,} misses, {found.passthrough_opens:,} by passthrough"),
+        ("Waited", f"{waited:.1f} s for Stoker" if waited else ""),
         ("Fetched", f"{format_size(found.fetched_bytes)} in {found.fetches:,} reads"),
         ("Damaged", f"{found.damaged_files:,} cache files were dropped" if found.damaged_files else ""),
         ("From peers", format_size(found.peer_bytes) if found.peer_bytes else ""),

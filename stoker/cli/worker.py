@@ -20,9 +20,10 @@ def worker(
 
     config = config.expanduser()
     static.read_static(config)
-    socket = static.beside(config.parent, static.read_file(config).socket)
+    file = static.read_file(config)
+    socket = static.beside(config.parent, file.socket)
     _prepare(socket)
-    process.run("worker", serve(watch_file(config, static.read_static), socket, None))
+    process.run("worker", serve(watch_file(config, static.read_static), socket, None, file.s3, file.metrics))
 
 
 def _prepare(socket: Path) -> None:

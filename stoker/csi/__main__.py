@@ -8,16 +8,20 @@ import grpc
 
 from stoker.api.names import CSI_DRIVER
 from stoker.csi.cluster import Cluster
+from stoker.csi.metrics import families
 from stoker.csi.node import Node
 from stoker.csi.plugin import Plugin
-from stoker.csi.services import csi_services, registration_service
+from stoker.csi.services import calls_made, csi_services, registration_service
 from stoker.protocol import process
 from stoker.protocol.keeper_messages import DEADLINE_SECONDS
+from stoker.protocol.metrics import Exporter
 
 _GRACE_SECONDS = 1
 
 
-async def serve(node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluster, host_mount_dir: Path | None) -> None:
+async def serve(
+    node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluster, host_mount_dir: Path | None, metrics: str = ""
+) -> None:
     plugin_dir = kubelet_dir / "plugins" / CSI_DRIVER
     plugin = Plugin(node, cluster, plugin_dir, host_mount_dir)
 
@@ -31,7 +35,9 @@ async def serve(node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluste
             kubelet_dir / "plugins_registry" / f"{CSI_DRIVER}-reg.sock", [registration_service(endpoint, registered)]
         ),
     ]
-    health = process.spawn(plugin.health.run())
+    beside = [process.spawn(plugin.health.run())]
+    if metrics:
+        beside.append(process.spawn(Exporter(lambda: families(plugin.watched(), calls_made)).serve(metrics)))
     try:
         await registered.wait()
         ready_file.touch()
@@ -40,7 +46,8 @@ async def serve(node: Node, kubelet_dir: Path, ready_file: Path, cluster: Cluste
         await plugin.leave(endpoint)
         raise
     finally:
-        health.cancel()
+        for task in beside:
+            task.cancel()
         plugin.close()  # at once, before a server is promised that this keeper stays
         for server in reversed(servers):
             await server.stop(_GRACE_SECONDS)
@@ -64,11 +71,13 @@ def main() -> None:
     parser.add_argument("--daemon-set", required=True, help="the plugin's own, as NAMESPACE/NAME")
     parser.add_argument("--host-mount-dir", type=Path, help="where to keep the Datasets that have hostMount")
     parser.add_argument("--deadline", type=float, default=DEADLINE_SECONDS, help="seconds that a call waits for Stoker")
+    parser.add_argument("--metrics", default="", help="HOST:PORT for Prometheus; none without it")
     arguments = parser.parse_args()
     node = Node(arguments.node, arguments.node_root, deadline=arguments.deadline)
     cluster = Cluster(arguments.daemon_set)
     process.run(
-        "node-plugin", serve(node, arguments.kubelet_dir, arguments.ready_file, cluster, arguments.host_mount_dir)
+        "node-plugin",
+        serve(node, arguments.kubelet_dir, arguments.ready_file, cluster, arguments.host_mount_dir, arguments.metrics),
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from stoker.api.errors import StokerError, Unavailable
 from stoker.csi.cluster import Cluster, Pod
+from stoker.csi.volume_request import pod_uid
 from stoker.fuse_sidecar.keeper import Keeper
 from stoker.fuse_sidecar.mounting import is_dead
 from stoker.protocol.process import spawn
@@ -97,5 +98,4 @@ async def _finds_dead(path: Path) -> bool:
 
 
 def _pods(mount: Watched) -> list[Pod]:
-    # kubelet's paths end in pods/UID/volumes/kubernetes.io~csi/NAME/mount.
-    return [Pod(*reader.partition("/")[::2], path.parents[3].name) for path, reader in mount.readers.items() if reader]
+    return [Pod(*reader.partition("/")[::2], pod_uid(path)) for path, reader in mount.readers.items() if reader]

@@ -35,7 +35,7 @@ class Plugin:
         self._volumes = Volumes(node, Records(directory / "mounts", MountRecord), cluster)
         self._shares = Shares(Records(directory / "shares", ShareRecord), 2 * node.patience, node.deadline)
         self._host_mounts = HostMounts(node, host_mount_dir, self._shares)
-        self.health = Health(cluster, self._watched)
+        self.health = Health(cluster, self.watched)
         self._volumes.recover()
         self._shares.recover()
 
@@ -67,10 +67,10 @@ class Plugin:
         """Returns when this process can end, and no mount with it."""
         if not await self._outlast_the_release(socket):
             deadline = time.monotonic() + self._node.deadline
-            while not all(mount.keeper.may_go for mount in self._watched()) and time.monotonic() < deadline:
+            while not all(mount.keeper.may_go for mount in self.watched()) and time.monotonic() < deadline:
                 await asyncio.sleep(_LOOK_SECONDS / 10)
 
-    def _watched(self) -> list[Watched]:
+    def watched(self) -> list[Watched]:
         return [*self._volumes.watched(), *self._shares.watched()]
 
     async def _outlast_the_release(self, socket: Path) -> bool:

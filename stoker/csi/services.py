@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from stoker.csi.volume_request import parse_request
 log = logging.getLogger(__name__)
 
 Call = Callable[[Any], Awaitable[Message]]
+
+calls_made = Counter[tuple[str, ...]]()
+"""By name and result."""
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     AccessDenied: grpc.StatusCode.PERMISSION_DENIED,
@@ -101,8 +105,11 @@ def _with_status_codes(call: Call) -> Callable[[Message, Any], Awaitable[bytes]]
 
     async def handle(request: Message, context: Any) -> bytes:
         try:
-            return (await call(request)).SerializeToString()
+            response = await call(request)
+            calls_made[call.__name__, "done"] += 1
+            return response.SerializeToString()
         except (StokerError, OSError) as error:
+            calls_made[call.__name__, "failed"] += 1
             log.warning("%s failed: %s", call.__name__, error)
             await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
             raise

@@ -13,6 +13,7 @@ from pathlib import Path
 from stoker.api.errors import StokerError
 from stoker.api.names import SHARED_DIR
 from stoker.csi.records import ShareRecord, User
+from stoker.csi.volume_request import pod_uid
 from stoker.fuse_sidecar.keeper import Keeper
 from stoker.fuse_sidecar.mounting import bind, is_mounted, remove_mount_point, unmount
 from stoker.protocol.control_dir import cache_dir
@@ -31,7 +32,7 @@ class Share:
         self._worker_socket = Path(record.worker_socket)
         self._control_dir = self._worker_socket.parent / SHARED_DIR / key
         self._holds: dict[str, asyncio.Task[None]] = {}
-        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()), deadline)
+        self.keeper = self._new_keeper(deadline)
 
     def resume(self) -> None:
         """After the plugin's restart. The server brings the descriptor back."""
@@ -55,7 +56,7 @@ class Share:
         """In place of a mount that nobody holds any more."""
         self.close()
         self.record.mount = self.record.mount and secrets.token_hex(16)  # what was open on the old one means nothing
-        self.keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()), self.keeper.absence.deadline)
+        self.keeper = self._new_keeper(self.keeper.absence.deadline)
         first, *others = map(Path, self.record.targets)
         await self.mount(first, None)
         for target in others:
@@ -78,6 +79,13 @@ class Share:
         self.ended = True
         self.close()
         shutil.rmtree(self._control_dir, ignore_errors=True)
+
+    def _new_keeper(self, deadline: float) -> Keeper:
+        keeper = Keeper(self._control_dir, self._worker_socket, self._attach(User()), deadline)
+        keeper.pods = lambda: {
+            pod_uid(Path(path)): user.reader for path, user in self.record.targets.items() if user.reader
+        }
+        return keeper
 
     def _listen(self) -> None:
         for index, on_node in enumerate(self.record.cache_dirs):

@@ -60,3 +60,8 @@ def parse_request(context: Mapping[str, str], target: Path, read_only: bool = Tr
         target=target,
         read_only=read_only,
     )
+
+
+def pod_uid(target: Path) -> str:
+    """kubelet's paths end in pods/UID/volumes/kubernetes.io~csi/NAME/mount."""
+    return target.parents[3].name

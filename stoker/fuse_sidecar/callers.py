@@ -24,6 +24,14 @@ def starts_containers(thread: int) -> bool:
     return False
 
 
+def pod_of(thread: int, pods: dict[str, str]) -> str:
+    """`pods` are names by uid, which kubelet puts in the name of a pod's control group."""
+    with contextlib.suppress(OSError):
+        groups = Path(f"/proc/{thread}/cgroup").read_text(errors="replace").replace("_", "-")
+        return next((name for uid, name in pods.items() if uid in groups), "")
+    return ""
+
+
 def is_stopping(thread: int) -> bool | None:
     """Whether a signal that asks it to stop waits for its call to return. None if there is no such thread."""
     try:

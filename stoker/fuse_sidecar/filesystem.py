@@ -20,6 +20,7 @@ from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.handles import Handles
 from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.metadata import Metadata
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.nodes import Nodes
 from stoker.fuse_sidecar.open_files import OpenFiles
 from stoker.fuse_sidecar.reserved import Reserved
@@ -64,8 +65,9 @@ class FileSystem:
         self._worker = WorkerLink(keeper)
         self._metadata = Metadata(self._worker, cache)
         self.nodes = Nodes(state, time.time_ns())
-        self.files = OpenFiles(self.nodes, Handles(state), keeper, self._worker, cache)
-        self._reserved = Reserved(keeper, self._worker, engine, self.files)
+        self.meter = Meter(keeper, self._worker)
+        self.files = OpenFiles(self.nodes, Handles(state), keeper, self._worker, cache, self.meter)
+        self._reserved = Reserved(keeper, self._worker, engine, self.meter)
         self.uid, self.gid = os.geteuid(), os.getegid()
         self.name_seconds: float = VALID_SECONDS
         """How long the kernel may believe that a name means a node, or nothing."""

@@ -14,7 +14,7 @@ import select
 import socket
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -46,6 +46,8 @@ class Keeper:
         self.attach = attach
         self.trouble = ""
         """The last that a server has reported, for whoever passes it on."""
+        self.pods: Callable[[], dict[str, str]] | None = None
+        """Of a mount that pods share: their names by uid."""
         self.quarantine = Quarantine()
         self.absence = Absence(deadline, self.quarantine, lambda: None if self._joined else self.held)
         self.held: HeldMount | None = None
@@ -151,6 +153,9 @@ class Keeper:
                 return messages.Compared(callers.is_bystander(closer, writers))
             case messages.AskSignals(threads):
                 return messages.Signals(await self.quarantine.run(lambda: list(map(callers.is_stopping, threads))))
+            case messages.AskReaders(threads) if self.pods:
+                pods = self.pods()
+                return messages.Readers([callers.pod_of(thread, pods) for thread in threads])
             case messages.Trouble(message):
                 self.trouble = message
             case messages.Ready():
@@ -193,7 +198,7 @@ class Keeper:
         await self._holding.wait()
         await self.quarantine.run(lambda: None)  # behind whatever was being done in a server's place
         assert self.held
-        joined = messages.Joined(self.held.connection, os.getpid(), self.absence.deadline)
+        joined = messages.Joined(self.held.connection, os.getpid(), self.absence.deadline, bool(self.pods))
         return Parcel(joined, [self.held.device, self.held.state])
 
     async def _register(self, descriptors: Sequence[Descriptor]) -> messages.Registered:

@@ -26,6 +26,7 @@ class KeeperLink:
     connection: messages.Connection
     pid: int
     deadline: float
+    is_shared: bool
 
     def __init__(self, control_dir: Path) -> None:
         self._socket = keeper_socket(control_dir)
@@ -59,6 +60,10 @@ class KeeperLink:
         reply = await self._ask(messages.AskSignals(threads))
         answers = zip(threads, reply.stopping, strict=True) if isinstance(reply, messages.Signals) else ()
         return {thread: answer for thread, answer in answers if answer is not None}
+
+    async def pods_of(self, threads: list[int]) -> dict[int, str]:
+        reply = await self._ask(messages.AskReaders(threads)) if self.is_shared else None
+        return dict(zip(threads, reply.pods, strict=True)) if isinstance(reply, messages.Readers) else {}
 
     def report(self, trouble: str) -> None:
         self._channel.notify(messages.Trouble(trouble.encode(errors="replace").decode()[: messages.MAX_TROUBLE]))
@@ -126,6 +131,7 @@ class KeeperLink:
                 continue
             joined = expect(reply, messages.Joined)
             self.connection, self.pid, self.deadline = joined.connection, joined.pid, joined.deadline
+            self.is_shared = joined.is_shared
             return list(reply.descriptors)
 
 

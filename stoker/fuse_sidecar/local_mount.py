@@ -1,8 +1,8 @@
 """A mount on one machine: a keeper that also supervises its server, and usually its worker."""
 
 import asyncio
-import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from stoker.protocol.children import keep_running
 from stoker.protocol.config import WorkerConfig, write_config
 from stoker.protocol.control_dir import cache_dir
 from stoker.protocol.keeper_messages import DEADLINE_SECONDS
+from stoker.protocol.logs import say
 from stoker.protocol.process import Reported, until_first
 from stoker.protocol.sockets import NobodyListens
 from stoker.protocol.worker_client import describe, drain
@@ -30,6 +31,8 @@ class MountOptions:
     drain_seconds: float = 300
     resend: bool = True
     deadline: float = DEADLINE_SECONDS
+    metrics: str = ""
+    """HOST:PORT, for its own worker."""
 
 
 class LocalMount:
@@ -53,8 +56,10 @@ class LocalMount:
             work = [self._mount(keeper, control, socket), self._server(keeper, control)]
             worker = None
             if not isinstance(given, Path):
-                write_config(control / "config.json", given)
-                work.append(_ending_of(worker := asyncio.ensure_future(self._worker(control))))
+                worker = asyncio.ensure_future(
+                    run_worker(given, socket, ["--metrics", self._options.metrics], lambda: self._served)
+                )
+                work.append(_ending_of(worker))
             try:
                 await until_first(*work)
             finally:
@@ -70,14 +75,10 @@ class LocalMount:
     async def _drain(self, socket: Path, is_last: bool) -> None:
         request = Drain(self._attach.dataset, None if is_last else self._attach.mount, 1, ended=True)
         if await drain(socket, request):
-            print(f"stoker: waiting up to {self._options.drain_seconds:g} s for uploads", file=sys.stderr, flush=True)
+            say(f"waiting up to {self._options.drain_seconds:g} s for uploads")
             if left := await drain(socket, msgspec.structs.replace(request, seconds=self._options.drain_seconds)):
                 then = "Mount again with the same cache to go on" if is_last else "The worker goes on trying"
                 raise StokerError(f"{left}. {then}")
-
-    async def _worker(self, control: Path) -> None:
-        arguments = ["--socket", str(control / "worker.sock"), "--config", str(control / "config.json")]
-        _ended("worker", await keep_running("stoker.cache_worker", arguments, lambda _: self._served))
 
     async def _server(self, keeper: Keeper, control: Path) -> None:
         def replaceable(status: int) -> bool:
@@ -89,7 +90,7 @@ class LocalMount:
             _ended("server", status)
 
     async def _mount(self, keeper: Keeper, control: Path, socket: Path) -> None:
-        attached = await (describe if socket is self._worker_given else _first_answer)(socket, keeper.attach)
+        attached = await (describe if socket is self._worker_given else first_answer)(socket, keeper.attach)
         if keeper.attach.mount and not attached.writable:
             raise BadInput(f"{keeper.attach.dataset} has no source with writable: true")
         keeper.attach = msgspec.structs.replace(keeper.attach, snapshot=attached.snapshot)
@@ -104,7 +105,7 @@ class LocalMount:
         try:
             await keeper.ready.wait()
             self._served = True
-            print(f"stoker: {keeper.attach.dataset} is mounted at {self._target}", file=sys.stderr, flush=True)
+            say(f"{keeper.attach.dataset} is mounted at {self._target}")
             await asyncio.Future()
         finally:
             if mounting.mount_at(self._target) == ours:
@@ -128,7 +129,14 @@ async def _ending_of(task: "asyncio.Future[None]") -> None:
     await asyncio.shield(task)
 
 
-async def _first_answer(worker_socket: Path, attach: Attach) -> Attached:
+async def run_worker(config: WorkerConfig, socket: Path, options: list[str], has_served: Callable[[], bool]) -> None:
+    """In the socket's folder, which must be private. One that fails before it has served is not started again."""
+    write_config(path := socket.with_name("config.json"), config)
+    arguments = ["--socket", str(socket), "--config", str(path), *options]
+    _ended("worker", await keep_running("stoker.cache_worker", arguments, lambda _: has_served()))
+
+
+async def first_answer(worker_socket: Path, attach: Attach) -> Attached:
     while True:
         try:
             return await describe(worker_socket, attach)

@@ -23,6 +23,7 @@ from stoker.fuse_sidecar.state_file import (
 ROOT = 1
 _NEXT, _LOOKUPS, _BACKING, _LENGTH = range(4)  # words of a record
 _RECORD = Struct("<IIIIqq16s")  # those four, size, modification time and object id; the path follows
+_SIZE = 2  # in longs
 _ID_AT = _RECORD.size - 16
 _UNIT = 32
 _MANY = 2**32 - 1
@@ -38,7 +39,7 @@ class Node(NamedTuple):
 
 class Nodes:
     def __init__(self, state: StateFile, root_mtime_ns: int) -> None:
-        self._memory, self._words = state.memory, state.words
+        self._memory, self._words, self._longs = state.memory, state.words, state.longs
         self._root = Node("", DIRECTORY, root_mtime_ns, directory_id(""))
 
     def __getitem__(self, node_id: int) -> Node:
@@ -52,6 +53,9 @@ class Nodes:
     def count(self) -> int:
         """A kill can leave it one off."""
         return self._words[NODE_COUNT_AT]
+
+    def size(self, node_id: int) -> int:
+        return self._longs[node_id // 2 + _SIZE]
 
     def object_id(self, node_id: int) -> bytes:
         start = node_id * 4 + _ID_AT

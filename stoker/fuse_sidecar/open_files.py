@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.handles import Handles
 from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.nodes import Nodes
 from stoker.fuse_sidecar.reader import Reader
 from stoker.fuse_sidecar.worker_link import WorkerLink
@@ -24,36 +25,39 @@ _REPORT_SECONDS = {False: 1, True: 0.02}
 
 class OpenFiles:
     def __init__(
-        self, nodes: Nodes, handles: Handles, keeper: KeeperLink, worker: WorkerLink, cache: CacheView
+        self, nodes: Nodes, handles: Handles, keeper: KeeperLink, worker: WorkerLink, cache: CacheView, meter: Meter
     ) -> None:
         self._nodes = nodes
         self._handles = handles
         self._keeper = keeper
         self._worker = worker
-        self._cache = cache
+        self._cache, self._meter = cache, meter
         self._readers: dict[int, Reader] = {}
         self._opened: list[bytes] = []
         self._closed: list[bytes] = []
         self.followed = self.live = False
-        self.hits = self.misses = self.passthrough_opens = 0
 
     async def open(self, node_id: int, handle: int) -> int:
         """Returns the backing id for the kernel to read from, or 0 if reads are to come to `read`."""
+        meter, is_hit = self._meter, True
         if backing_id := self._nodes.backing(node_id):
             self._hit(node_id)
             backing_id = self._handles.add(handle, node_id, backing_id)
         else:
-            reader = await self._prepare(node_id)
+            reader, is_hit = await self._prepare(node_id)
             backing_id = self._handles.add(handle, node_id, self._nodes.backing(node_id))
             if not backing_id:
                 self._readers.setdefault(node_id, reader)
-        self.passthrough_opens += bool(backing_id)
+        if backing_id:
+            meter.passthrough_opens += 1
+            if is_hit and meter.is_on:
+                meter.passthrough_bytes += self._nodes.size(node_id)
         return backing_id
 
     async def read(self, handle: int, offset: int, length: int) -> bytes | bytearray:
         node_id = self._handles.node_of(handle)
         if node_id not in self._readers:  # it was opened under an earlier server
-            self._readers[node_id] = Reader(self._nodes[node_id], self._worker, self._cache, None)
+            self._readers[node_id] = Reader(self._nodes[node_id], self._worker, self._cache, self._meter, None)
         return await self._readers[node_id].read(offset, length)
 
     def release(self, handle: int) -> None:
@@ -84,7 +88,7 @@ class OpenFiles:
         self._keeper.release(*unused)
 
     def _hit(self, node_id: int) -> None:
-        self.hits += 1
+        self._meter.hits += 1
         self._tell(self._opened, node_id)
 
     def _tell(self, ids: list[bytes], node_id: int) -> None:
@@ -99,19 +103,19 @@ class OpenFiles:
             self._worker.notify(messages.Opened(self._opened, self._closed))
             self._opened, self._closed = [], []
 
-    async def _prepare(self, node_id: int) -> Reader:
+    async def _prepare(self, node_id: int) -> tuple[Reader, bool]:
         """Find the cache file and register it. A small object is fetched first, so that it too gets passthrough."""
         node = self._nodes[node_id]
-        reader = Reader(node, self._worker, self._cache, self._cache.open(object_name(node.id), node.size))
-        if reader.whole or not node.size:
+        reader = Reader(node, self._worker, self._cache, self._meter, self._cache.open(object_name(node.id), node.size))
+        if is_hit := bool(reader.whole or not node.size):
             self._hit(node_id)
         else:
-            self.misses += 1
+            self._meter.misses += 1
             if node.size <= BLOCK_SIZE or self.live:  # a stale name must fail the open, which the kernel then repeats
                 await reader.piece(0)
         if reader.whole and not self._nodes.backing(node_id):
             await self._register(node_id, reader.whole)
-        return reader
+        return reader, is_hit
 
     async def _register(self, node_id: int, file: Descriptor) -> None:
         if backing_id := await self._keeper.register(file):

@@ -5,7 +5,8 @@ import os
 from typing import NamedTuple
 
 from stoker.api.errors import StokerError
-from stoker.fuse_sidecar.cache_view import CacheView
+from stoker.fuse_sidecar.cache_view import CacheFile, CacheView
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.nodes import Node
 from stoker.fuse_sidecar.worker_link import WorkerLink
 from stoker.protocol import worker_messages as messages
@@ -23,10 +24,13 @@ class Piece(NamedTuple):
 
 
 class Reader:
-    def __init__(self, node: Node, worker: WorkerLink, cache: CacheView, whole: Descriptor | None) -> None:
+    def __init__(
+        self, node: Node, worker: WorkerLink, cache: CacheView, meter: Meter, whole: Descriptor | None
+    ) -> None:
         self._node, self.id = node, node.id
         self._worker = worker
-        self._cache = cache
+        self._cache, self._meter = cache, meter
+        self._fetched: set[int] = set()
         self._fetching: dict[int, asyncio.Future[Piece]] = {}
         self.drop()
         self.whole: Descriptor | None = whole
@@ -63,6 +67,8 @@ class Reader:
 
     async def _read_block(self, block: int, within: int, count: int) -> bytes | bytearray:
         piece = await self.piece(block)
+        if block not in self._fetched and isinstance(piece.file, CacheFile):
+            self._meter.read_bytes[piece.file.directory] += count
         for _ in range(_TRIES):
             try:
                 return await _read_exactly(piece, within, count)
@@ -91,6 +97,7 @@ class Reader:
 
     async def _ask(self, block: int, in_memory: bool) -> Piece | None:
         node = self._node
+        self._fetched.add(block)
         reply = await self._worker.call(messages.Fetch(node.path, node.id, block, in_memory))
         if not isinstance(located := reply.message, messages.Located):
             return self._keep(block, Piece(reply.descriptors[0], 0))

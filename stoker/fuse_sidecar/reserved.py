@@ -2,12 +2,12 @@
 
 import errno
 import os
-from typing import Protocol
 
 import msgspec
 
 from stoker.api.errors import Refusal
 from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.worker_link import WorkerLink
 from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
@@ -19,14 +19,8 @@ _ORDER, _ORDER_END = attributes.ORDER.encode(), attributes.ORDER_END.encode()
 _STATUS_PATIENCE_SECONDS = 10
 
 
-class Counts(Protocol):
-    hits: int
-    misses: int
-    passthrough_opens: int
-
-
 class Reserved:
-    def __init__(self, keeper: KeeperLink, worker: WorkerLink, engine: str, counts: Counts) -> None:
+    def __init__(self, keeper: KeeperLink, worker: WorkerLink, engine: str, counts: Meter) -> None:
         self._keeper, self._worker, self._engine, self._counts = keeper, worker, engine, counts
 
     async def value(self, path: str, name: bytes) -> bytes:

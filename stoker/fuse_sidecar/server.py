@@ -7,6 +7,7 @@ from pathlib import Path
 from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.filesystem import FileSystem
 from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.writable import WritableFileSystem
 from stoker.protocol.process import until_first
 
@@ -16,11 +17,12 @@ ENGINES = {"direct": "stoker.fuse_sidecar.engines.direct", "pyfuse3": "stoker.fu
 class _Troubles(logging.Handler):
     """Tells the keeper of the calls that fail, so that a pod can get an event."""
 
-    def __init__(self, keeper: KeeperLink) -> None:
+    def __init__(self, keeper: KeeperLink, meter: Meter) -> None:
         super().__init__(logging.WARNING)
-        self._keeper = keeper
+        self._keeper, self._meter = keeper, meter
 
     def emit(self, record: logging.LogRecord) -> None:
+        self._meter.errors += 1
         self._keeper.report(record.getMessage())
 
 
@@ -29,6 +31,6 @@ async def serve(control_dir: Path, engine: str) -> None:
     module = importlib.import_module(ENGINES[engine])
     keeper = KeeperLink(control_dir)
     await keeper.join()
-    logging.getLogger(FileSystem.__module__).addHandler(_Troubles(keeper))
     fs = (WritableFileSystem if keeper.connection.writable else FileSystem)(keeper, CacheView(control_dir), engine)
-    await until_first(module.serve(fs, keeper), keeper.stay_joined(), fs.run())
+    logging.getLogger(FileSystem.__module__).addHandler(_Troubles(keeper, fs.meter))
+    await until_first(module.serve(fs, keeper), keeper.stay_joined(), fs.run(), fs.meter.run())

@@ -13,6 +13,7 @@ from stoker.api.errors import AccessDenied, Refusal, VersionGone
 from stoker.catalog.names import MAX_NAME
 from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.nodes import Node
 from stoker.fuse_sidecar.reader import Reader
 from stoker.fuse_sidecar.reserved import PREFIX, Reserved
@@ -56,10 +57,10 @@ class _Open:
 class WritableFileSystem:
     def __init__(self, keeper: KeeperLink, cache: CacheView, engine: str) -> None:
         self.connection = keeper.connection
-        self.hits = self.misses = self.passthrough_opens = 0
         self._keeper, self._cache = keeper, cache
         self._worker = WorkerLink(keeper)
-        self._reserved = Reserved(keeper, self._worker, engine, self)
+        self.meter = Meter(keeper, self._worker)
+        self._reserved = Reserved(keeper, self._worker, engine, self.meter)
         self._open: dict[int, _Open] = {}
         self._buffers: list[Descriptor] = []
         self._own = os.geteuid(), os.getegid()
@@ -118,9 +119,9 @@ class WritableFileSystem:
             elif isinstance(reply, messages.Stored) and not writes:
                 reader = self._reader(opened, edition, reply)
                 if reader.whole or not reply.size:
-                    self.hits += 1
+                    self.meter.hits += 1
                 else:
-                    self.misses += 1
+                    self.meter.misses += 1
                     if reply.size <= BLOCK_SIZE:  # so that it outlasts a replacement on another node
                         await reader.piece(0)
         except BaseException as error:
@@ -228,7 +229,7 @@ class WritableFileSystem:
         if opened.reader and opened.reader.id == stored.id:
             return opened.reader
         whole = self._cache.open(object_name(stored.id), stored.size)
-        reader = Reader(Node(stored.path, stored.size, 0, stored.id), self._worker, self._cache, whole)
+        reader = Reader(Node(stored.path, stored.size, 0, stored.id), self._worker, self._cache, self.meter, whole)
         if opened.edition == edition:
             opened.reader = reader
         return reader

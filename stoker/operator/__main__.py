@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import logging
 
 import kopf
 from kubernetes.aio.client import ApiClient
@@ -13,6 +12,7 @@ from stoker.operator.controller import run_controller
 from stoker.operator.installation import Installation
 from stoker.operator.kube import Kube
 from stoker.operator.webhook import run_webhook
+from stoker.protocol.logs import start_logging
 
 _SERVERS = {"controller": run_controller, "webhook": run_webhook}
 
@@ -41,9 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m stoker.operator", description=__doc__)
     parser.add_argument("role", choices=[*_SERVERS, "crds"])
     role = parser.parse_args().role
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for chatty in ("aiohttp.access", "kopf.objects", "kopf.activities"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    start_logging("operator" if role == "controller" else role, "info")
     asyncio.run(run(role))
 
 

@@ -25,7 +25,7 @@ class Children:
         self._wanted = set()
         self._live = {
             Ref.of(child): child
-            for kind in ("Secret", "DaemonSet")
+            for kind in ("Secret", "DaemonSet", "Service")
             for child in await self._kube.list(Ref(kind, self._namespace), SELECTOR)
         }
 

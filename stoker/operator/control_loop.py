@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -16,7 +17,7 @@ from stoker.operator.installation import Installation
 from stoker.operator.job_status import has_expired, job_status
 from stoker.operator.jobs import JobState
 from stoker.operator.kube import ApiError, Kube, Ref
-from stoker.operator.polling import poll_workers
+from stoker.operator.polling import addresses, poll_workers
 from stoker.operator.reconcile import Reconciler
 from stoker.operator.schedule import stamp
 from stoker.operator.status import Reports, Workers, dataset_status, runtime_status
@@ -43,6 +44,10 @@ class ControlLoop:
         self._eager_until = 0.0
         self._reported: dict[str, Manifest] = {}
         self.last_turn = time.monotonic()
+        self.declared = Declared({}, [])
+        self.workers: dict[str, Workers] = {}
+        """With `declared`, what the last turn found."""
+        self.turns = Counter({"done": 0, "failed": 0})
 
     def wake(self) -> None:
         self._eager_until = time.monotonic() + EAGER_FOR_SECONDS
@@ -63,6 +68,7 @@ class ControlLoop:
             except Exception:
                 log.exception("A pass failed")
                 declared = None
+            self.turns["done" if declared else "failed"] += 1
             with suppress(TimeoutError):
                 async with asyncio.timeout(EAGER_POLL_SECONDS if now < self._eager_until else POLL_SECONDS):
                     await self._woken.wait()
@@ -74,10 +80,10 @@ class ControlLoop:
         workers: dict[str, Workers] = {}
         for name, runtime in declared.runtimes.items():
             wanted = sum(each["status"]["desiredNumberScheduled"] for each in _of_runtime(daemon_sets, name))
-            workers[name] = Workers(
-                wanted, await poll_workers(self._session, _of_runtime(pods, name), runtime.keys.token)
-            )
+            own = _of_runtime(pods, name)
+            workers[name] = Workers(wanted, await poll_workers(self._session, own, runtime.keys.token), addresses(own))
             await self._tell(runtime.resource, runtime_status(runtime, workers[name], now), now)
+        self.declared, self.workers = declared, workers
         found: dict[str, tuple[Reports, Problem | None]] = {}
         for dataset in declared.datasets:
             status = dataset_status(dataset, workers, now)

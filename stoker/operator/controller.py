@@ -3,7 +3,6 @@
 Handlers for events, unlike kopf's others, put no finalizer and no annotation on what they watch.
 """
 
-import asyncio
 import time
 from typing import Any
 
@@ -17,6 +16,12 @@ from stoker.api.preload_job import PRELOAD_JOB
 from stoker.operator.control_loop import ControlLoop
 from stoker.operator.installation import Installation
 from stoker.operator.kube import Kube
+from stoker.operator.metrics import of_operator
+from stoker.operator.relay import Relay
+from stoker.protocol import relay
+from stoker.protocol.config import METRICS_PORT
+from stoker.protocol.metrics import Exporter
+from stoker.protocol.process import spawn
 
 HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
 WATCH_SECONDS = 300
@@ -28,13 +33,18 @@ async def run_controller(kube: Kube, installation: Installation, settings: kopf.
     settings.watching.client_timeout = WATCH_SECONDS + 30
     async with aiohttp.ClientSession() as session:
         loop = ControlLoop(kube, session, installation)
-        running = asyncio.create_task(loop.run())
+        running = [
+            spawn(loop.run()),
+            spawn(Relay(loop, session).serve(f":{relay.PORT}")),
+            spawn(Exporter(lambda: of_operator(loop)).serve(f":{METRICS_PORT}")),
+        ]
         try:
             await kopf.operator(
                 registry=_handlers(loop), settings=settings, clusterwide=True, liveness_endpoint=HEALTH_ENDPOINT
             )
         finally:
-            running.cancel()
+            for task in running:
+                task.cancel()
 
 
 def _handlers(loop: ControlLoop) -> kopf.OperatorRegistry:

@@ -11,7 +11,7 @@ from stoker.api.resource import Manifest
 from stoker.operator import render
 from stoker.operator.installation import Installation
 from stoker.operator.policy import Policy
-from stoker.protocol.config import CLIENT_LABEL, HTTP_PORT, PEER_PORT, TierConfig
+from stoker.protocol.config import CLIENT_LABEL, HTTP_PORT, METRICS_PORT, PEER_PORT, S3_PORT, TierConfig
 from stoker.protocol.keeper_messages import DEADLINE_SECONDS
 from stoker.protocol.status import HEALTH_ROUTE
 
@@ -110,6 +110,8 @@ class DaemonSets:
             "args": [
                 *("--socket", str(RUN_DIR / name / WORKER_SOCKET)),
                 *("--port", str(HTTP_PORT)),
+                *("--s3", f":{S3_PORT}"),
+                *("--metrics", f":{METRICS_PORT}"),
                 *("--namespace", self.installation.namespace),
                 *("--runtime", name),
                 *("--saved-config", str(RUN_DIR / name / SAVED_CONFIG)),
@@ -121,6 +123,8 @@ class DaemonSets:
             "ports": [
                 {"name": "http", "containerPort": HTTP_PORT, "protocol": "TCP"},
                 {"name": "peers", "containerPort": PEER_PORT, "protocol": "TCP"},
+                {"name": "s3", "containerPort": S3_PORT, "protocol": "TCP"},
+                {"name": "metrics", "containerPort": METRICS_PORT, "protocol": "TCP"},
             ],
             "startupProbe": health | {"periodSeconds": 1, "failureThreshold": 300},
             "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 3, "terminationGracePeriodSeconds": 5},
@@ -128,6 +132,7 @@ class DaemonSets:
 
     def _environment(self) -> list[Manifest]:
         values = {"GCSFS_NO_TELEMETRY": "1"} | ({} if self.policy.allow.node_identity else _NO_NODE_IDENTITY)
+        values |= self.installation.log_environment
         values |= {each.name: each.value.replace("$", "$$") for each in self.spec.env}  # or kubelet expands $(NAME)
         if taken := sorted(values.keys() & _FROM_POD):
             raise BadInput(f"env: Stoker sets {taken[0]} itself")

@@ -10,6 +10,7 @@ from stoker.api.errors import BadInput, NotAllowed
 from stoker.api.fields import is_among
 from stoker.api.names import HOST_MOUNT_DIR
 from stoker.operator import render
+from stoker.operator.access_keys import AccessKeys
 from stoker.operator.children import Children
 from stoker.operator.credentials import Credentials, SecretNotFound
 from stoker.operator.declared import DatasetState, RuntimeState, problem_of
@@ -31,11 +32,12 @@ class DatasetConfigs:
         installation: Installation,
         children: Children,
         credentials: Credentials,
+        keys: AccessKeys,
         runtimes: dict[str, RuntimeState],
     ) -> None:
         self._installation = installation
         self._children = children
-        self._credentials = credentials
+        self._credentials, self._keys = credentials, keys
         self._runtimes = runtimes
 
     async def hand_over(self, datasets: list[DatasetState], jobs: dict[str, tuple[JobConfig, ...]]) -> None:
@@ -58,14 +60,18 @@ class DatasetConfigs:
         config = await self._config(state)
         on_host = {each.name for each in (state, *guests) if self._gets_host_mount(each)}
         refusals: dict[str, list[Problem]] = defaultdict(list)
+        given: set[str] = set()
         for rank, name in enumerate(state.resource["spec"]["runtimes"]):
             admitted = [guest for guest in guests if self._admits(name, guest, refusals[guest.name])]
             if not self._admits(name, state, refusals[state.name]):
                 continue
-            names = [each.name for each in (state, *admitted)]
+            for each in (state, *admitted):
+                if each.name not in given:
+                    given.add(each.name)
+                    await self._keys.give(each, name)
             try:
                 # Only the first runtime preloads: later ones are for overflow, and may have no nodes.
-                await self._ensure(state, name, config, rank, names, on_host, () if state.runtimes else jobs)
+                await self._ensure(state, name, config, rank, admitted, on_host, () if state.runtimes else jobs)
             except (NotAllowed, ApiError) as error:
                 refusals[state.name].append(problem_of(error))
                 continue
@@ -90,13 +96,14 @@ class DatasetConfigs:
         runtime_name: str,
         config: DatasetConfig | None,
         rank: int,
-        names: Sequence[str],
+        guests: Sequence[DatasetState],
         on_host: set[str],
         jobs: tuple[JobConfig, ...],
     ) -> None:
         """Without a config the last good one stays, or a Secret being replaced would cost the cache and the running
         jobs. Grants, sharing and PreloadJobs change all the same: no author can keep one by breaking the Dataset."""
-        runtime = self._runtimes[runtime_name]
+        runtime, names = self._runtimes[runtime_name], [each.name for each in (state, *guests)]
+        keys = sorted((each.key for each in (state, *guests) if each.key), key=lambda key: key.id)
         last = self._children.live("Secret", render.dataset_secret_name(runtime.resource, state.resource))
         if config := config or render.stored(last, DATASET_KEY, DatasetConfig):
             config = replace(
@@ -108,7 +115,7 @@ class DatasetConfigs:
                 jobs=jobs,
             )
             await self._children.ensure(
-                render.dataset_secret(self._installation, runtime.resource, state.resource, config)
+                render.dataset_secret(self._installation, runtime.resource, state.resource, config, keys)
             )
 
     def _admits(self, runtime: str, state: DatasetState, refusals: list[Problem]) -> bool:

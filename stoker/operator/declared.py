@@ -6,6 +6,7 @@ from stoker.api.resource import Manifest
 from stoker.operator.jobs import JobState
 from stoker.operator.policy import Policy
 from stoker.operator.render import Keys
+from stoker.protocol.config import AccessKey
 from stoker.protocol.status import Problem
 
 
@@ -30,6 +31,7 @@ class DatasetState:
     """The shared Dataset that this one stands for."""
     preload_job: str | None = None
     """The one that `preload: OnCreate` has just made."""
+    key: AccessKey | None = None
 
     @property
     def namespace(self) -> str:

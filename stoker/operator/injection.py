@@ -10,6 +10,7 @@ from stoker.api.names import (
     DATASET_ATTRIBUTE,
     DATASETS_ANNOTATION,
     ROLE_ATTRIBUTE,
+    SIDECAR,
     SNAPSHOT_ATTRIBUTE,
     VolumeRole,
 )
@@ -17,7 +18,6 @@ from stoker.api.resource import Manifest
 from stoker.operator.annotations import chosen_containers, sidecar_resources
 from stoker.operator.installation import Installation
 
-SIDECAR = "stoker"
 SIDECAR_USER = 65532
 _CONTROL_ROOT = PurePosixPath("/stoker")
 _SIDECAR_COMMAND = ("python", "-m", "stoker.fuse_sidecar")

@@ -20,6 +20,9 @@ class Installation(Model):
     worker_pod_labels: dict[str, str] = Field(default_factory=dict)
     peer_tls_secret: str = ""
     host_mount_namespaces: list[str] = Field(default_factory=list)
+    traffic_distribution: str = ""
+    """The nearest that this version of Kubernetes has to preferring the caller's node."""
+    log_environment: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -27,7 +30,8 @@ class Installation(Model):
 
     def container(self, name: str, *, user: int) -> Manifest:
         """The start of a container of Stoker's image that has no privileges."""
-        return {
+        environment = [{"name": key, "value": value} for key, value in self.log_environment.items()]
+        return ({"env": environment} if environment else {}) | {
             "name": name,
             "image": self.image,
             "imagePullPolicy": self.image_pull_policy,

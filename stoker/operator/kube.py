@@ -21,6 +21,7 @@ _COLLECTIONS = {
     "PersistentVolume": ("/api/v1", "persistentvolumes"),
     "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
     "Secret": ("/api/v1", "secrets"),
+    "Service": ("/api/v1", "services"),
     "CSIDriver": ("/apis/storage.k8s.io/v1", "csidrivers"),
     "CustomResourceDefinition": ("/apis/apiextensions.k8s.io/v1", "customresourcedefinitions"),
     "DaemonSet": ("/apis/apps/v1", "daemonsets"),

@@ -35,6 +35,11 @@ async def poll_workers(
     return dict(sorted(answers.items()))
 
 
+def addresses(pods: list[Manifest]) -> dict[str, str]:
+    """By the name of the node."""
+    return {pod["spec"]["nodeName"]: pod["status"]["podIP"] for pod in pods if _is_running(pod)}
+
+
 def _is_running(pod: Manifest) -> bool:
     """Once a pod ends, its address may pass to another, which must not get the token."""
     status = pod.get("status", {})

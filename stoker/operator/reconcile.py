@@ -14,6 +14,7 @@ from stoker.api.errors import BadInput
 from stoker.api.preload_job import PRELOAD_JOB
 from stoker.api.resource import Manifest
 from stoker.operator import daemon_sets, render
+from stoker.operator.access_keys import AccessKeys
 from stoker.operator.children import Children
 from stoker.operator.claims import keep_claims
 from stoker.operator.credentials import Credentials
@@ -46,7 +47,8 @@ class Reconciler:
             jobs_of[job.dataset].append(job)
         datasets = [DatasetState(each) for each in await self._all(DATASET.kind)]
 
-        configs = DatasetConfigs(self._installation, self._children, Credentials(self._kube), runtimes)
+        keys = AccessKeys(self._kube, self._installation)
+        configs = DatasetConfigs(self._installation, self._children, Credentials(self._kube), keys, runtimes)
         await configs.hand_over(datasets, {name: admit(its_jobs) for name, its_jobs in jobs_of.items()})
         # A worker empties the cache of a Dataset that is missing from its configuration, so a new one starts last.
         for runtime in runtimes.values():
@@ -74,6 +76,7 @@ class Reconciler:
             await self._children.ensure(render.runtime_secret(self._installation, runtime, spec, state.keys))
             if clients := workers.clients():
                 await self._children.ensure(clients)
+            await self._children.ensure(render.service(self._installation, runtime))
             if state.policy.mistake:
                 state.problem = problem_of(BadInput(state.policy.mistake))
         except (BadInput, ApiError) as error:
@@ -81,6 +84,7 @@ class Reconciler:
             # A mistaken edit leaves the workers running as they were.
             for name in (render.worker_name(runtime), render.client_name(runtime)):
                 self._children.keep("DaemonSet", name)
+            self._children.keep("Service", render.service_name(runtime["metadata"]["name"]))
 
     async def _preload_on_create(self, state: DatasetState) -> None:
         dataset = state.resource

@@ -1,4 +1,4 @@
-"""Pure functions from a CacheRuntime or a Dataset to the Secrets it needs in Stoker's namespace.
+"""Pure functions from a CacheRuntime or a Dataset to the Secrets and the Service it needs in Stoker's namespace.
 
 The runtime owns them all, as an owner cannot be in another namespace. So Kubernetes collects them when the runtime
 goes, and the operator removes a Dataset's Secret when it finds no Dataset for it.
@@ -6,6 +6,7 @@ goes, and the operator removes a Dataset's Secret when it finds no Dataset for i
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -23,8 +24,11 @@ from stoker.operator.installation import Installation
 from stoker.operator.policy import folder
 from stoker.protocol.config import (
     DATASET_KEY,
+    KEYS_KEY,
     RUNTIME_KEY,
     RUNTIME_LABEL,
+    S3_PORT,
+    AccessKey,
     CacheConfig,
     DatasetConfig,
     RuntimeConfig,
@@ -56,6 +60,22 @@ def client_name(runtime: Manifest) -> str:
     return f"stoker-client-{runtime['metadata']['name']}"
 
 
+def service_name(runtime: str) -> str:
+    return f"stoker-s3-{runtime}"
+
+
+def service(installation: Installation, runtime: Manifest) -> Manifest:
+    """Of its workers and its clients."""
+    name = runtime["metadata"]["name"]
+    spec = {
+        "selector": {"app.kubernetes.io/name": "stoker", RUNTIME_LABEL: name},
+        "ports": [{"name": "s3", "port": S3_PORT, "targetPort": "s3", "protocol": "TCP"}],
+    }
+    nearest = {"trafficDistribution": installation.traffic_distribution} if installation.traffic_distribution else {}
+    metadata = child_metadata(installation, runtime, service_name(name))
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec | nearest}
+
+
 def dataset_secret_name(runtime: Manifest, dataset: Manifest) -> str:
     return f"stoker-dataset-{runtime['metadata']['name']}-{dataset['metadata']['uid']}"
 
@@ -78,7 +98,7 @@ def runtime_secret(installation: Installation, runtime: Manifest, spec: CacheRun
         token=keys.token,
         secret=keys.secret,
     )
-    return _secret(child_metadata(installation, runtime, worker_name(runtime)), RUNTIME_KEY, config)
+    return _secret(child_metadata(installation, runtime, worker_name(runtime)), {RUNTIME_KEY: config})
 
 
 def dataset_config(dataset: Manifest, spec: DatasetSpec, credentials: list[dict[str, str]]) -> DatasetConfig:
@@ -113,8 +133,15 @@ def dataset_config(dataset: Manifest, spec: DatasetSpec, credentials: list[dict[
     )
 
 
-def dataset_secret(installation: Installation, runtime: Manifest, dataset: Manifest, config: DatasetConfig) -> Manifest:
-    return _secret(child_metadata(installation, runtime, dataset_secret_name(runtime, dataset)), DATASET_KEY, config)
+def dataset_secret(
+    installation: Installation,
+    runtime: Manifest,
+    dataset: Manifest,
+    config: DatasetConfig,
+    keys: Sequence[AccessKey] = (),
+) -> Manifest:
+    metadata = child_metadata(installation, runtime, dataset_secret_name(runtime, dataset))
+    return _secret(metadata, {DATASET_KEY: config, KEYS_KEY: keys})
 
 
 def tiers(runtime: Manifest, spec: CacheRuntimeSpec) -> tuple[TierConfig, ...]:
@@ -155,6 +182,8 @@ def stored(secret: Manifest | None, key: str, kind: type[T]) -> T | None:
         return None
 
 
-def _secret(metadata: Manifest, key: str, config: msgspec.Struct) -> Manifest:
-    value = base64.b64encode(msgspec.json.encode(config, order="deterministic")).decode()
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {key: value}}
+def _secret(metadata: Manifest, values: dict[str, object]) -> Manifest:
+    data = {
+        key: base64.b64encode(msgspec.json.encode(each, order="deterministic")).decode() for key, each in values.items()
+    }
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}

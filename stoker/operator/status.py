@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -29,6 +29,7 @@ class Workers:
     wanted: int
     answers: dict[str, reported.WorkerStatus]
     """By the name of the node."""
+    addresses: dict[str, str] = field(default_factory=dict)
 
     def reports(self, state: DatasetState) -> Reports:
         """What each says of this Dataset, as it is now declared."""

@@ -1,5 +1,6 @@
 """The webhook's process. The chart owns its registration, and so decides which pods it sees."""
 
+from collections import Counter
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,10 @@ from stoker.api.errors import BadInput, Unavailable
 from stoker.operator.admission import admit
 from stoker.operator.installation import Installation
 from stoker.operator.kube import Kube
+from stoker.operator.metrics import of_webhook
+from stoker.protocol.config import METRICS_PORT
+from stoker.protocol.metrics import Exporter
+from stoker.protocol.process import spawn
 
 PORT = 9443
 ROUTE = "inject"
@@ -20,7 +25,8 @@ async def run_webhook(kube: Kube, installation: Installation, settings: kopf.Ope
     settings.admission.server = kopf.WebhookServer(
         port=PORT, certfile=CERTIFICATES / "tls.crt", pkeyfile=CERTIFICATES / "tls.key"
     )
-    registry = kopf.OperatorRegistry()
+    registry, admissions = kopf.OperatorRegistry(), Counter[str]()
+    spawn(Exporter(lambda: of_webhook(admissions)).serve(f":{METRICS_PORT}"))
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
     @kopf.on.mutate("", "v1", "pods", id=ROUTE, registry=registry)
@@ -28,9 +34,12 @@ async def run_webhook(kube: Kube, installation: Installation, settings: kopf.Ope
         try:
             spec = await admit(dict(body), kube, installation)
         except BadInput as error:
+            admissions["refused"] += 1
             raise kopf.AdmissionError(str(error), code=HTTPStatus.BAD_REQUEST) from None
         except Unavailable as error:
+            admissions["failed"] += 1
             raise kopf.AdmissionError(str(error), code=HTTPStatus.SERVICE_UNAVAILABLE) from None
+        admissions["admitted"] += 1
         patch.fns.append(lambda pod: pod.update({"spec": spec}))
 
     await kopf.operator(registry=registry, settings=settings, clusterwide=True)

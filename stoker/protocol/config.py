@@ -20,8 +20,12 @@ RUNTIME_LABEL = "stoker.dev/runtime"
 CLIENT_LABEL = "stoker.dev/client"
 RUNTIME_KEY = "runtime.json"
 DATASET_KEY = "dataset.json"
+KEYS_KEY = "keys.json"
+"""Beside `DATASET_KEY`, where a worker of an earlier release does not look."""
+S3_PORT = 9300
 HTTP_PORT = 9400
 PEER_PORT = 9401
+METRICS_PORT = 9402
 MIN_TIER_SIZE = MIB
 MAX_TIERS = MAX_SOURCES = 16
 MAX_PROCESSES = 64
@@ -128,6 +132,18 @@ class DatasetConfig(_Config, frozen=True, kw_only=True):
         return any(source.writable for source in self.sources)
 
 
+class AccessKey(_Part, frozen=True, kw_only=True):
+    """Opens one Dataset, under one of its names, on the S3 endpoint."""
+
+    id: str
+    secret: str
+    dataset: str
+    bucket: str
+
+    def __repr__(self) -> str:
+        return f"AccessKey(id={self.id!r})"
+
+
 class WorkerConfig(_Config, frozen=True, kw_only=True):
     runtime: RuntimeConfig
     datasets: tuple[DatasetConfig, ...] = ()
@@ -139,6 +155,7 @@ class WorkerConfig(_Config, frozen=True, kw_only=True):
     """HOST:PORT for peers."""
     tls_dir: str = ""
     """Holds `tls.crt`, `tls.key` and `ca.crt`, with which peers then talk TLS in both directions."""
+    keys: tuple[AccessKey, ...] = ()
 
 
 def write_config(path: Path, config: WorkerConfig) -> None:

@@ -51,6 +51,8 @@ class Joined(Message, frozen=True):
     connection: Connection
     pid: int
     deadline: float = DEADLINE_SECONDS
+    is_shared: bool = False
+    """Whether several pods may use the mount, and the keeper answers `AskReaders`."""
 
 
 class Ready(Message, frozen=True):
@@ -80,6 +82,15 @@ class Signals(Message, frozen=True):
     """For each caller, whether it has been told to stop; None if the keeper cannot see it."""
 
 
+class AskReaders(Message, frozen=True):
+    callers: Annotated[list[Thread], Meta(max_length=MAX_CALLERS)]
+
+
+class Readers(Message, frozen=True):
+    pods: list[str]
+    """For each caller, NAMESPACE/NAME or nothing."""
+
+
 class ConnectWorker(Message, frozen=True):
     """The answer comes with a connection to the worker."""
 
@@ -106,5 +117,7 @@ class Compared(Message, frozen=True):
     """Whether the closer's process is none of the writers', while one of those still runs."""
 
 
-ToKeeper = Join | Ready | AwaitReady | Leave | Trouble | AskSignals | ConnectWorker | Register | Release | Compare
-FromKeeper = Joined | Registered | Compared | Signals
+ToKeeper = (
+    Join | Ready | AwaitReady | Leave | Trouble | AskSignals | AskReaders | ConnectWorker | Register | Release | Compare
+)
+FromKeeper = Joined | Registered | Compared | Signals | Readers

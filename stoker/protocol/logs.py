@@ -1,12 +1,20 @@
 """What every process logs, and how much."""
 
+import json
 import logging
 import os
+import sys
+from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from stoker.api.errors import BadInput
 
 BURST, PERIOD_SECONDS = 20, 10
+LEVEL_VARIABLE, FORMAT_VARIABLE = "STOKER_LOG", "STOKER_LOG_FORMAT"
+
+events = Counter[str]()
+"""By level, with those that were left out."""
 
 
 @dataclass
@@ -23,6 +31,7 @@ class RateLimit(logging.Filter):
         self._counts: dict[tuple[str, int], _Count] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
+        events[record.levelname.lower()] += 1
         place = record.pathname, record.lineno
         count = self._counts.setdefault(place, _Count(record.created))
         if not 0 <= record.created - count.since < PERIOD_SECONDS:
@@ -33,11 +42,46 @@ class RateLimit(logging.Filter):
         return count.lines <= BURST
 
 
-def start_logging(role: str) -> None:
-    handler = logging.StreamHandler()
+class OneLine(logging.Formatter):
+    """A file's name or a traceback can hold a line break, which a collector would take for another event."""
+
+    def __init__(self, role: str, as_json: bool) -> None:
+        super().__init__(f"%(asctime)s {role} %(levelname)s %(message)s")
+        self.role, self.as_json = role, as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        if not self.as_json:
+            return "\\n".join(super().format(record).splitlines())
+        event = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "role": self.role,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        return json.dumps(event | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
+
+
+_formatter = OneLine("", as_json=False)
+
+
+def start_logging(role: str, level_unless_set: str = "warning") -> None:
+    global _formatter
+    shape = os.environ.get(FORMAT_VARIABLE, "").strip().lower() or "text"
+    if shape not in ("text", "json"):
+        raise BadInput(f"{FORMAT_VARIABLE} is {shape!r}: use text or json")
+    handler, _formatter = logging.StreamHandler(), OneLine(role, shape == "json")
     handler.addFilter(RateLimit())
-    logging.basicConfig(format=f"%(asctime)s {role} %(levelname)s %(message)s", handlers=[handler])
-    name = os.environ.get("STOKER_LOG", "warning")
+    handler.setFormatter(_formatter)
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    name = os.environ.get(LEVEL_VARIABLE) or level_unless_set
     if (level := logging.getLevelNamesMapping().get(name.strip().upper())) is None:
-        raise BadInput(f"STOKER_LOG is {name!r}: use debug, info, warning or error")
+        raise BadInput(f"{LEVEL_VARIABLE} is {name!r}: use debug, info, warning or error")
     logging.getLogger("stoker").setLevel(level)  # ours alone, as the SDKs log credentials at debug level
+
+
+def say(message: str, level: int = logging.INFO) -> None:
+    """For whoever started the process, at any level of logging."""
+    record = logging.LogRecord("stoker", level, "", 0, message, None, None)
+    print(_formatter.format(record) if _formatter.as_json else f"stoker: {message}", file=sys.stderr, flush=True)

@@ -13,7 +13,7 @@ import uvloop
 
 from stoker.api.errors import StokerError
 from stoker.protocol import heartbeat
-from stoker.protocol.logs import start_logging
+from stoker.protocol.logs import say, start_logging
 
 _background: set[asyncio.Task[Any]] = set()
 
@@ -43,7 +43,8 @@ def run(role: str, main: Coroutine[Any, Any, None]) -> bool:
         sys.exit(1)
     except StokerError as error:
         main.close()
-        sys.exit(f"stoker: {error}")
+        say(str(error), logging.ERROR)
+        sys.exit(1)
 
 
 def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -1,11 +1,19 @@
 """What workers and mounts say about themselves. All of it is measured, and travels as camel-case JSON."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from stoker.api.objects import LeftOut
 
 STATUS_ROUTE = "/v1/status"
+ATTRIBUTE_ROUTE = "/v1/attribute"
 HEALTH_ROUTE = "/healthz"
+
+Origin = Literal["passthrough", "memory", "disk", "peer", "source"]
+Cause = Literal["data", "names", "writes"]
+NO_MOUNT = "(no mount)"
+"""The reader that stands for all clients of the S3 endpoint."""
 
 
 class _Status(Struct, kw_only=True, rename="camel"):
@@ -48,6 +56,28 @@ class JobStatus(_Status, kw_only=True):
     no_room: bool = False
     problem: str = ""
     """What holds up the listing; it is being tried again."""
+
+
+class Activity(_Status, kw_only=True):
+    """What the readers of one Dataset have done on one node, since its worker started."""
+
+    hits: int = 0
+    misses: int = 0
+    passthrough_opens: int = 0
+    errors: int = 0
+    read_bytes: dict[Origin, int] = {}
+    """By passthrough, the whole size of each file that was opened: the reads themselves are the kernel's."""
+    waits: dict[str, dict[Cause, float]] = {}
+    """By reader, the seconds during which at least one of its calls waited. The empty name is for unknown ones."""
+    passthrough: bool | None = None
+    """Whether the last read-only mount that reported has it."""
+
+
+class TierStatus(_Status, kw_only=True):
+    path: str
+    medium: str
+    size: int
+    used: int
 
 
 class DatasetStatus(_Status, kw_only=True):
@@ -96,6 +126,15 @@ class DatasetStatus(_Status, kw_only=True):
     jobs: list[JobStatus] = []
     readers: dict[str, list[str]] = {}
     """The pods that use it, by the name that they asked for. Mounts are not told."""
+    activity: dict[str, Activity] = {}
+    """Likewise by name. A mount is told only of its own."""
+    tier_bytes: list[int] = []
+    """What it takes in each of the worker's tiers."""
+    evicted_files: int = 0
+    """To make room, since the worker started."""
+    evicted_bytes: int = 0
+    store_requests: dict[str, int] = {}
+    """By kind: read, list, stat and write."""
 
 
 class WorkerStatus(_Status, kw_only=True):
@@ -105,6 +144,10 @@ class WorkerStatus(_Status, kw_only=True):
     client: bool = False
     members: int = 1
     unreachable: list[str] = []
+    tiers: list[TierStatus] = []
+    kernel: str = ""
+    time: float = 0
+    """When it was measured, by that node's clock."""
 
 
 class Pids(_Status, kw_only=True):
@@ -196,3 +239,10 @@ class Change(_Status, kw_only=True):
 
 class DiffPage(Answer, kw_only=True):
     changes: list[Change] = []
+
+
+class DatasetReport(Answer, kw_only=True):
+    """What the operator tells a Dataset's own namespace."""
+
+    nodes: dict[str, WorkerStatus] = {}
+    """Each with that Dataset alone."""

@@ -6,16 +6,17 @@ can therefore ask about one snapshot of one Dataset and nothing else. Paths are 
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from stoker.api.objects import Entry
 from stoker.protocol.channel import Message
-from stoker.protocol.status import DatasetStatus
+from stoker.protocol.status import Cause, DatasetStatus
 from stoker.protocol.write_messages import Operation, Outcome
 
 PROTOCOL = 1
 LISTING_PAGE = 256
 MAX_IDS = 4096
+MAX_WAITS = 512
 LIVE = "live"
 """In place of a snapshot's id: whatever the source holds."""
 
@@ -134,11 +135,28 @@ class Reading(Message, frozen=True):
     block: Index
 
 
+class Tally(Struct, frozen=True):
+    """What a server has counted since its last one."""
+
+    hits: Index
+    misses: Index
+    passthrough_opens: Index
+    errors: Index
+    passthrough_bytes: Index
+    read_bytes: Annotated[list[Index], Meta(max_length=64)]
+    """By cache directory."""
+    waits: Annotated[list[tuple[str, Cause, Annotated[float, Meta(ge=0, le=1e9)]]], Meta(max_length=MAX_WAITS)]
+    """The reader is empty unless the mount is shared."""
+    passthrough: bool | None
+
+
 class Opened(Message, frozen=True):
     """Hits, which the worker does not otherwise see; and while it follows the readers, last closes too."""
 
     ids: Annotated[list[ObjectId], Meta(max_length=MAX_IDS)]
     closed: Annotated[list[ObjectId], Meta(max_length=MAX_IDS)] = []  # noqa: RUF012 - msgspec copies an empty default
+    tally: Tally | None = None
+    """Not a message of its own, which an older worker would hang up on."""
 
 
 class Follow(Message, frozen=True):

@@ -1,6 +1,7 @@
 """What every source offers."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
@@ -27,6 +28,9 @@ class Source(ABC):
 
     identity: str
     """Names the store and the root, without credentials. Equal identity, key and version mean equal bytes."""
+
+    requests: Counter[str]
+    """By kind, without retries."""
 
     ordered: bool = False
     """Whether `list_after` works."""

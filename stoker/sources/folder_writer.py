@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import errno
+import hashlib
 import os
 import secrets
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 from stoker.api.errors import AccessDenied, StokerError
 from stoker.api.objects import Details, StoredObject
 from stoker.sources.store import gone
-from stoker.sources.writing import UNFINISHED, Head, Part, StoreWriter, Upload, UploadLost
+from stoker.sources.writing import UNFINISHED, UNPLACED, Head, Part, StoreWriter, Upload, UploadLost
 
 T = TypeVar("T")
 
@@ -27,6 +30,7 @@ def version_of(status: os.stat_result) -> str:
 class FolderWriter(StoreWriter):
     keeps_links = False
     """Reading follows links, so one that was written could not be read back as it is."""
+    has_folders = True
     max_key_bytes = 4095
 
     async def head(self, key: str) -> Head | None:
@@ -77,6 +81,13 @@ class FolderWriter(StoreWriter):
 
     async def put_part(self, upload: Upload, part: Part, data: bytes) -> str:
         def write() -> str:
+            if part.offset == UNPLACED:
+                _unfinished(upload).stat()
+                tag = hashlib.md5(data, usedforsecurity=False).hexdigest()
+                with tempfile.NamedTemporaryFile(prefix=f"{_unfinished(upload)}.", delete=False) as aside:
+                    aside.write(data)
+                os.replace(aside.name, _part_file(upload, part, tag))
+                return tag
             with _unfinished(upload).open("r+b") as file:
                 file.seek(part.offset)
                 return str(file.write(data))
@@ -86,6 +97,12 @@ class FolderWriter(StoreWriter):
     async def complete(self, upload: Upload, tags: Mapping[Part, str], details: Details) -> StoredObject:
         def finish() -> StoredObject:
             with _unfinished(upload).open("r+b") as file:
+                if unplaced := sorted(part for part in tags if part.offset == UNPLACED):
+                    for part in unplaced:
+                        with _part_file(upload, part, tags[part]).open("rb") as aside:
+                            shutil.copyfileobj(aside, file)
+                    file.truncate()
+                    _remove_parts(upload)
                 _describe(_unfinished(upload), details)
                 os.fsync(file.fileno())
                 _unfinished(upload).replace(f"/{upload.key}")
@@ -101,6 +118,7 @@ class FolderWriter(StoreWriter):
 
     async def abort(self, upload: Upload) -> None:
         await _run(lambda: _unfinished(upload).unlink(missing_ok=True))
+        await _run(lambda: _remove_parts(upload))
 
     async def _make(self, key: str, details: Details, fill: Callable[[Path], object]) -> StoredObject:
         upload = Upload(key, await self.begin(key, details))
@@ -114,6 +132,15 @@ class FolderWriter(StoreWriter):
 
 def _unfinished(upload: Upload) -> Path:
     return Path("/", upload.key).with_name(UNFINISHED + upload.id)
+
+
+def _part_file(upload: Upload, part: Part, tag: str) -> Path:
+    return _unfinished(upload).with_name(f"{UNFINISHED}{upload.id}.{part.number}.{quote(tag.strip(chr(34)), safe='')}")
+
+
+def _remove_parts(upload: Upload) -> None:
+    for path in _unfinished(upload).parent.glob(f"{UNFINISHED}{upload.id}.*"):
+        path.unlink(missing_ok=True)
 
 
 def _describe(path: Path, details: Details) -> None:

@@ -6,8 +6,10 @@ Every version is tagged with its source, so a version says all that is needed to
 import asyncio
 import base64
 import contextlib
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -38,9 +40,12 @@ class _Part(NamedTuple):
 
 
 class MergedSource(Source):
-    def __init__(self, configs: Sequence[SourceConfig]) -> None:
+    def __init__(self, configs: Sequence[SourceConfig], requests: Counter[str] | None = None) -> None:
         sources = zip(source_prefixes(config.path for config in configs), map(open_source, configs), strict=True)
         self._parts = sorted(_Part(prefix, source, _tag(source.identity)) for prefix, source in sources)
+        self.requests = Counter() if requests is None else requests
+        for part in self._parts:
+            part.source.requests = self.requests
         self.identity = _tag(repr([(part.prefix, part.tag) for part in self._parts]))
         self.ordered = all(part.source.ordered for part in self._parts)
 
@@ -98,5 +103,11 @@ class MergedSource(Source):
         yield Page(prefixes=sorted({path[: path.index("/", len(prefix)) + 1] for path in below}))
 
 
+def own_version(stored: StoredObject) -> str:
+    """As its store gives it."""
+    return stored.version[len(_tag("")) :]
+
+
+@lru_cache(maxsize=1)
 def _tag(identity: str) -> str:
     return base64.urlsafe_b64encode(blake2b(identity.encode(errors="replace"), digest_size=9).digest()).decode()

@@ -1,6 +1,7 @@
 """A Source made of a store and a root in it. What all stores share is here: paging, retries and the first check."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ CHECK_TIMEOUT = 5.0
 
 class RootedSource(Source):
     def __init__(self, store: Store, root: str, secrets: Iterable[str] = (), writable: bool = False) -> None:
+        self.requests = Counter()
         self.identity = f"{store.name}/{root}"
         self.ordered = store.ordered
         self._store = store
@@ -34,7 +36,7 @@ class RootedSource(Source):
     async def check(self) -> None:
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
-                is_object = await self._ask(partial(self._store.is_object, self._root), CHECK_PATIENCE)
+                is_object = await self._ask("list", partial(self._store.is_object, self._root), CHECK_PATIENCE)
         except TimeoutError:
             raise Unavailable(f"{self.identity}: no answer within {CHECK_TIMEOUT:g} s") from None
         if is_object and self._writable:
@@ -61,7 +63,7 @@ class RootedSource(Source):
         query = Query(self._base + prefix, None if after is None else self._base + after)
         while True:
             try:
-                page, cursor = await self._ask(partial(self._store.list_page, query))
+                page, cursor = await self._ask("list", partial(self._store.list_page, query))
             except NotFound:
                 if prefix and self._store.has_folders and query.cursor is None:
                     return
@@ -85,7 +87,7 @@ class RootedSource(Source):
     async def stat(self, key: str) -> StoredObject | None:
         if not self._may_exist(key):
             return None
-        found = await self._ask(partial(self._store.stat, self._base + key))
+        found = await self._ask("stat", partial(self._store.stat, self._base + key))
         return found and StoredObject(key, found.size, found.version, found.mtime_ns)
 
     async def is_dir(self, prefix: str) -> bool:
@@ -94,7 +96,7 @@ class RootedSource(Source):
         if self._only is not None or not self._may_be_dir(prefix):
             return False
         try:
-            return await self._ask(partial(self._store.is_dir, self._base + prefix))
+            return await self._ask("list", partial(self._store.is_dir, self._base + prefix))
         except NotFound:
             if self._store.has_folders:
                 return False
@@ -106,10 +108,12 @@ class RootedSource(Source):
         if not length:
             return b""
         whole = StoredObject(self._base + stored.key, stored.size, stored.version, stored.mtime_ns)
-        return await self._ask(partial(self._store.read, whole, offset, length))
+        return await self._ask("read", partial(self._store.read, whole, offset, length))
 
     def writer(self, key: str) -> Writer | None:
-        return Writer(self._store.writer, self._ask, self._base) if self._writable and self._store.writer else None
+        if not self._writable or not self._store.writer:
+            return None
+        return Writer(self._store.writer, self._ask, self._base)
 
     async def close(self) -> None:
         await self._store.close()
@@ -124,7 +128,8 @@ class RootedSource(Source):
             return "\0" not in key and {"", ".", ".."}.isdisjoint(key.split("/"))
         return bool(key)
 
-    async def _ask(self, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
+    async def _ask(self, kind_of_request: str, attempt: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
+        self.requests[kind_of_request] += 1
         try:
             return await retry(attempt, patience or PATIENCE)
         except StokerError as error:

@@ -41,13 +41,22 @@ def sign(
         headers = dict(sorted((headers | of_body).items()))
     names = ";".join(headers)
     lines = "".join([f"{name}:{value}\n" for name, value in headers.items()])
-    digest = sha256(f"{method}\n{path}\n{query}\n{lines}\n{names}\n{payload}".encode()).hexdigest()
-    signer = _signer(keys.secret_key, scope).copy()
-    signer.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}".encode())
+    signed = signature(keys.secret_key, stamp, scope, f"{method}\n{path}\n{query}\n{lines}\n{names}\n{payload}")
     headers["authorization"] = (
-        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, SignedHeaders={names}, Signature={signer.hexdigest()}"
+        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, SignedHeaders={names}, Signature={signed}"
     )
     return headers
+
+
+def signature(secret_key: str, stamp: str, scope: str, canonical_request: str) -> str:
+    digest = sha256(canonical_request.encode(errors="surrogateescape")).hexdigest()
+    return mac(secret_key, scope, f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{digest}")
+
+
+def mac(secret_key: str, scope: str, text: str) -> str:
+    signer = _signer(secret_key, scope).copy()
+    signer.update(text.encode())
+    return signer.hexdigest()
 
 
 @lru_cache(maxsize=256)

@@ -19,7 +19,7 @@ _COPIES_AT_ONCE = 8
 @dataclass(frozen=True)
 class Writer:
     store: StoreWriter
-    retrying: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
+    retrying: Callable[[str, Callable[[], Awaitable[Any]]], Awaitable[Any]]
     base: str
     """Where the source is in the store."""
     prefix: str = ""
@@ -31,7 +31,7 @@ class Writer:
         return len(self._key(path).encode()) <= self.store.max_key_bytes
 
     async def head(self, path: str) -> Head | None:
-        found = await self._ask(partial(self.store.head, self._key(path))) if self.fits(path) else None
+        found = await self._ask(partial(self.store.head, self._key(path)), "stat") if self.fits(path) else None
         return found and Head(self._outward(path, found.stored), found.details)
 
     async def put(self, path: str, data: bytes, details: Details) -> StoredObject:
@@ -83,8 +83,8 @@ class Writer:
     async def abort(self, upload: Upload) -> None:
         await self._ask(partial(self.store.abort, self._inside(upload)))
 
-    async def _ask(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        return cast(T, await self.retrying(attempt))
+    async def _ask(self, attempt: Callable[[], Awaitable[T]], kind: str = "write") -> T:
+        return cast(T, await self.retrying(kind, attempt))
 
     def _key(self, path: str) -> str:
         return self.base + path.removeprefix(self.prefix)

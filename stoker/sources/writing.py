@@ -15,6 +15,7 @@ MAX_COPY = GIB
 """The most that one request copies inside the store. S3 allows 5 GiB, but may take minutes over it."""
 UNFINISHED = ".stoker-upload-"
 """Starts the name of what a store holds only while a file is being put together."""
+UNPLACED = -1
 _NANO = Decimal(10) ** 9
 
 
@@ -34,6 +35,7 @@ class Part(NamedTuple):
     number: int
     """Rises with `offset`, from 1 to 10,000, and may skip."""
     offset: int
+    """`UNPLACED` if the parts before it may still be to come. It is then of unknown length when the upload ends."""
     length: int
 
 
@@ -47,6 +49,8 @@ class StoreWriter(ABC):
     copies_parts = False
     """Whether `copy_part` works. If not, `copy` takes any size."""
     keeps_links = True
+    has_folders = False
+    """Whether a directory stays without a marker, and its marker cannot go before its entries."""
     max_key_bytes = 1024
 
     @abstractmethod

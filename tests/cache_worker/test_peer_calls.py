@@ -7,7 +7,8 @@ import pytest
 from stoker.api.errors import PeerDown, Unavailable, VersionGone
 from stoker.cache_worker.peers import wire
 from stoker.cache_worker.peers.client import PeerClient
-from stoker.cache_worker.peers.server import PeerServer, listen
+from stoker.cache_worker.peers.server import PeerServer
+from stoker.protocol.addresses import listen
 from stoker.protocol.channel import Parcel
 from stoker.protocol.config import Member
 from stoker.protocol.descriptor import Descriptor
@@ -33,7 +34,7 @@ async def peer(monkeypatch):
     os.write(file.fd, CONTENT)
     server, member = PeerServer(handle), Member(name="peer", address=f"127.0.0.1:{free_port()}")
     server.name, server.secret = member.name, SECRET
-    serving = asyncio.create_task(server.serve(listen(member.address)))
+    serving = asyncio.create_task(server.serve(listen(member.address, "peers")))
     yield member, handled
     serving.cancel()
 

@@ -37,6 +37,7 @@ class Node:
         self.listen = self.member.address
         self.tiers = [TierConfig(path=str(self.folder / "cache"), size=size)]
         self.tls_dir = ""
+        self.s3_port, self.metrics_port = free_port(), free_port()
         self.secret = "what the members share"
         self.socket, self.log, self.process = self.folder / "worker.sock", self.folder / "worker.log", None
 
@@ -46,13 +47,15 @@ class Node:
         members = tuple(node.member for node in cluster.nodes)
         datasets = tuple(cluster.datasets.values())
         config = WorkerConfig(runtime=runtime, datasets=datasets, name=self.name, members=members, listen=self.listen)
-        config = msgspec.structs.replace(config, tls_dir=self.tls_dir)
+        config = msgspec.structs.replace(config, tls_dir=self.tls_dir, keys=tuple(cluster.keys))
         write_config(self.folder / "config.json", config)
 
     def start(self):
         self.configure()
         self.port = free_port()
         options = ["--socket", self.socket, "--config", self.folder / "config.json", "--host", "127.0.0.1"]
+        if self.cluster.keys:
+            options += ["--s3", f"127.0.0.1:{self.s3_port}", "--metrics", f"127.0.0.1:{self.metrics_port}"]
         command = [*self.cluster.python, "-m", "stoker.cache_worker", *options, "--port", str(self.port)]
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(command, env=os.environ | self.cluster.env, stderr=log)
@@ -99,6 +102,7 @@ class Cluster:
     def __init__(self, folder, store):
         self.folder, self.store = folder, store
         self.nodes, self.mounts, self.datasets = [], [], {}
+        self.keys = []
         self.processes, self.env, self.python = 1, dict(store.env), [sys.executable]
         self.expected_logs = ["going on without"]
         self.dataset()

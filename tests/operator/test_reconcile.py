@@ -179,7 +179,7 @@ async def test_what_was_deleted_while_the_operator_was_down_loses_its_children(k
     assert configs(kube) == []
     del kube.objects[Ref("CacheRuntime", name="default")]
     await Reconciler(kube, INSTALLATION).reconcile()
-    assert {ref.name for ref in kube.objects} == {"keys", "unrelated"}
+    assert {ref.name for ref in kube.objects} == {"keys", "unrelated", "imagenet-stoker"}  # the Dataset owns that
 
 
 async def test_a_missing_secret_is_reported_and_costs_no_cache(kube, reconciler):

@@ -21,6 +21,21 @@ An upgrade keeps what is there, or running pods would be distrusted for a while.
 {{- toJson $tls }}
 {{- end }}
 
+{{/* The variables that set how every part logs, as JSON. */}}
+{{- define "stoker.logEnvironment" -}}
+{{- $set := dict }}
+{{- if .Values.logs.level }}{{ $_ := set $set "STOKER_LOG" .Values.logs.level }}{{ end }}
+{{- if eq .Values.logs.format "json" }}{{ $_ := set $set "STOKER_LOG_FORMAT" "json" }}{{ end }}
+{{- toJson $set }}
+{{- end }}
+
+{{/* How near to the caller this version of Kubernetes can keep a Service's traffic. */}}
+{{- define "stoker.trafficDistribution" -}}
+{{- if semverCompare ">=1.34-0" .Capabilities.KubeVersion.Version }}PreferSameNode
+{{- else if semverCompare ">=1.31-0" .Capabilities.KubeVersion.Version }}PreferClose
+{{- end }}
+{{- end }}
+
 {{/* The operator, the webhook and the update of the CRDs are one program. This is what their containers share. */}}
 {{- define "stoker.operatorContainer" -}}
 image: {{ include "stoker.image" . | quote }}
@@ -37,8 +52,13 @@ env:
       "workerPodLabels" (.Values.workers.podLabels | default dict)
       "peerTlsSecret" (ternary "stoker-peer-tls" "" .Values.workers.tls)
       "hostMountNamespaces" (.Values.hostMountNamespaces | default list)
+      "trafficDistribution" (include "stoker.trafficDistribution" .)
+      "logEnvironment" (include "stoker.logEnvironment" . | fromJson)
       "sidecarResources" (.Values.sidecar.resources | default dict)
       | toJson | quote }}
+  {{- range $name, $value := include "stoker.logEnvironment" . | fromJson }}
+  - {name: {{ $name }}, value: {{ $value }}}
+  {{- end }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   runAsNonRoot: true

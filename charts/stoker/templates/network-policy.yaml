@@ -23,8 +23,24 @@ spec:
       ports: [{port: 9401}]
     - from: [{podSelector: {matchLabels: {{ include "stoker.labels" "operator" }}}}]
       ports: [{port: 9400}]
+    - ports: [{port: 9300}]
 ---
-# From anywhere, as the API server is no pod.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-metrics
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: stoker}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ .Values.monitoring.prometheusNamespace | quote }}}
+      ports: [{port: 9402}]
+---
+# These two from anywhere, as the API server is no pod.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -36,4 +52,16 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 9443}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-api
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {{ include "stoker.labels" "operator" }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9403}]
 {{- end }}

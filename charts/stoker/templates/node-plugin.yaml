@@ -47,6 +47,7 @@ spec:
             - --node=$(NODE_NAME)
             - --node-root=/node
             - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
+            - --metrics=:9402
             - --ready-file=/tmp/registered
             - --daemon-set={{ .Release.Namespace }}/stoker-node-plugin
             - --deadline={{ int .Values.nodePlugin.deadlineSeconds }}
@@ -56,7 +57,10 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - {name: STOKER_LOG, value: info}
+            - {name: STOKER_LOG, value: {{ .Values.logs.level | default "info" }}}
+            - {name: STOKER_LOG_FORMAT, value: {{ .Values.logs.format }}}
+          ports:
+            - {name: metrics, containerPort: 9402}
           resources: {{ toJson .Values.nodePlugin.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}

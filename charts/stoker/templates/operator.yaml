@@ -20,6 +20,9 @@ spec:
         - name: operator
           {{- include "stoker.operatorContainer" . | nindent 10 }}
           args: [controller]
+          ports:
+            - {name: metrics, containerPort: 9402}
+            - {name: api, containerPort: 9403}
           resources: {{ toJson .Values.operator.resources }}
           startupProbe:
             httpGet: {path: /healthz, port: 8080}

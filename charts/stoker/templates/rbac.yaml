@@ -27,10 +27,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # The Secrets that Datasets name. The operator cannot list those of other namespaces.
+  # The Secrets that Datasets name, and the one with each Dataset's keys. It cannot list those of other namespaces.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get]
+    verbs: [get, create, patch]
   # Each Dataset's claim. Setting the owner of an existing object takes the right to delete it.
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
@@ -77,7 +77,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
 rules:
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, services]
     verbs: [list, create, patch, delete]
   - apiGroups: [apps]
     resources: [daemonsets]

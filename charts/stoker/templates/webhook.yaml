@@ -92,6 +92,7 @@ spec:
           args: [webhook]
           ports:
             - {name: https, containerPort: 9443}
+            - {name: metrics, containerPort: 9402}
           resources: {{ toJson .Values.webhook.resources }}
           startupProbe:
             tcpSocket: {port: https}

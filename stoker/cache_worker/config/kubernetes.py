@@ -18,9 +18,11 @@ from stoker.cache_worker.config.watch import Object, watch
 from stoker.protocol.config import (
     CLIENT_LABEL,
     DATASET_KEY,
+    KEYS_KEY,
     PEER_PORT,
     RUNTIME_KEY,
     RUNTIME_LABEL,
+    AccessKey,
     DatasetConfig,
     Member,
     RuntimeConfig,
@@ -97,7 +99,7 @@ async def watch_runtime(
     else:
         config = None
     membership, changed = Membership(me, config.members if config else (), time.monotonic()), asyncio.Event()
-    parts: tuple[RuntimeConfig, tuple[DatasetConfig, ...]] | None = None
+    parts: WorkerConfig | None = None
     pods: list[Pod] | None = None
 
     def on_secrets(secrets: list[Secret]) -> None:
@@ -122,9 +124,7 @@ async def watch_runtime(
             changed.clear()
             if parts and pods is not None:
                 members = membership.members(pods, time.monotonic())
-                latest = WorkerConfig(
-                    runtime=parts[0], datasets=parts[1], name=me.name, members=members, listen=listen, tls_dir=tls_dir
-                )
+                latest = msgspec.structs.replace(parts, name=me.name, members=members, listen=listen, tls_dir=tls_dir)
                 if latest != config:
                     write_config(saved, config := latest)
                     yield config
@@ -133,15 +133,16 @@ async def watch_runtime(
             task.cancel()
 
 
-def _assemble(secrets: list[Secret], is_client: bool) -> tuple[RuntimeConfig, tuple[DatasetConfig, ...]] | None:
+def _assemble(secrets: list[Secret], is_client: bool) -> WorkerConfig | None:
     """All of it or nothing: leaving out a Dataset that cannot be read would empty its cache."""
     parts = [secret.data for secret in sorted(secrets, key=lambda each: each.metadata.name)]
     runtimes = [msgspec.json.decode(part[RUNTIME_KEY], type=RuntimeConfig) for part in parts if RUNTIME_KEY in part]
     datasets = [msgspec.json.decode(part[DATASET_KEY], type=DatasetConfig) for part in parts if DATASET_KEY in part]
+    keys = [key for part in parts for key in msgspec.json.decode(part.get(KEYS_KEY, b"[]"), type=list[AccessKey])]
     if runtimes and is_client:
         scratch = runtimes[0].scratch
         runtimes = [msgspec.structs.replace(runtimes[0], tiers=(scratch,), processes=1)] if scratch else []
-    return (runtimes[0], tuple(datasets)) if runtimes else None
+    return WorkerConfig(runtime=runtimes[0], datasets=tuple(datasets), keys=tuple(keys)) if runtimes else None
 
 
 def _with_port(host: str) -> str:

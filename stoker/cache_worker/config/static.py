@@ -10,10 +10,11 @@ import yaml
 from msgspec import Struct
 
 from stoker.api.errors import BadInput
+from stoker.api.names import checked_name
 from stoker.api.quantities import format_size, parse_duration, parse_size
 from stoker.api.source_config import SourceConfig, source_prefixes
-from stoker.cache_worker.peers.wire import split_address
-from stoker.protocol.config import MIN_REFRESH, MIN_TIER_SIZE, Member, WorkerConfig
+from stoker.protocol.addresses import split_address
+from stoker.protocol.config import MIN_REFRESH, MIN_TIER_SIZE, AccessKey, Member, WorkerConfig
 
 MIN_SECRET = 16
 
@@ -44,6 +45,11 @@ class _Cache(_Written, kw_only=True):
     ttl: str = "0s"
 
 
+class _Keys(_Written, kw_only=True):
+    access_key_id: str
+    secret_access_key: str
+
+
 class _Dataset(_Written, kw_only=True):
     name: str
     sources: list[_Source]
@@ -52,6 +58,7 @@ class _Dataset(_Written, kw_only=True):
     pinned_snapshots: list[str] = []
     preload: Literal["OnFirstRead", "Never"] = "OnFirstRead"
     write_back: bool = False
+    keys: _Keys | None = None
     cache: _Cache = msgspec.field(default_factory=_Cache)
 
 
@@ -60,6 +67,8 @@ class WorkerFile(_Written, kw_only=True):
     name: str = ""
     socket: str = "/run/stoker/worker.sock"
     listen: str = ""
+    s3: str = ""
+    metrics: str = ""
     secret: str = ""
     tls_dir: str = ""
     members: list[Member] = []
@@ -109,11 +118,31 @@ def _config(file: WorkerFile, folder: Path) -> dict[str, Any]:
     return {
         "runtime": {"tiers": tiers, "processes": file.processes, "secret": file.secret.strip()},
         "datasets": [_dataset(dataset) for dataset in file.datasets],
+        "keys": _keys(file),
         "name": name,
         "members": members,
         "listen": listen,
         "tlsDir": file.tls_dir and str(beside(folder, file.tls_dir)),
     }
+
+
+def _keys(file: WorkerFile) -> list[AccessKey]:
+    keys = [
+        AccessKey(
+            id=dataset.keys.access_key_id.strip(),
+            secret=dataset.keys.secret_access_key.strip(),
+            dataset=dataset.name.strip(),
+            bucket=checked_name(dataset.name.strip(), "bucket's name"),
+        )
+        for dataset in file.datasets
+        if dataset.keys
+    ]
+    if keys and not file.s3:
+        raise BadInput("`keys` are for the S3 endpoint: give it an address, like s3: 0.0.0.0:9300")
+    if not all(key.id and key.secret for key in keys):
+        raise BadInput("a dataset's accessKeyId or secretAccessKey is empty")
+    _check_unique("datasets have the accessKeyId", [key.id for key in keys])
+    return keys
 
 
 def _check_members(members: list[Member], name: str, secret: str) -> None:

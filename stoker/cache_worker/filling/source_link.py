@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ class SourceLink:
     def __init__(self) -> None:
         self.configs: tuple[SourceConfig, ...] = ()
         self.identity = ""
+        self.requests = Counter[str]()
         self.problem: StokerError | None = None
         """Why the source cannot be used yet."""
         self.decided = asyncio.Event()
@@ -50,7 +52,7 @@ class SourceLink:
         self.configs, self._source, self.identity, self.problem = configs, None, "", None
         self._usable.clear()
         try:
-            self._source = MergedSource(configs)
+            self._source = MergedSource(configs, self.requests)
         except StokerError as error:
             self.problem = error
             self.decided.set()

@@ -10,8 +10,9 @@ from crc32c import crc32c
 
 from stoker.api.errors import PeerDown, from_reason
 from stoker.cache_worker.peers.tls import tls_context
-from stoker.cache_worker.peers.wire import Frame, Wire, proof, split_address
+from stoker.cache_worker.peers.wire import Frame, Wire, proof
 from stoker.cache_worker.tiers.payload import WORTH_A_THREAD
+from stoker.protocol.addresses import split_address
 from stoker.protocol.channel import Done, Failed, Message
 from stoker.protocol.config import Member
 from stoker.protocol.peer_messages import PROTOCOL, Challenge, Data, Proof, Reply

@@ -2,17 +2,16 @@
 
 import asyncio
 import hmac
-import os
 import secrets
 import socket
 
 import msgspec
 from crc32c import crc32c
 
-from stoker.api.errors import PeerDown, StokerError, Unavailable
+from stoker.api.errors import PeerDown, Unavailable
 from stoker.cache_worker.peers.tls import tls_context
-from stoker.cache_worker.peers.wire import Wire, proof, split_address
-from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, FilePart
+from stoker.cache_worker.peers.wire import Wire, proof
+from stoker.cache_worker.tiers.payload import FilePart
 from stoker.protocol.channel import Failed, Handler, Parcel, answer
 from stoker.protocol.peer_messages import Challenge, Data, Extent, Proof, Request
 from stoker.protocol.process import spawn
@@ -22,15 +21,6 @@ _SENDING = 24
 """Large bodies in memory at once."""
 _SEND_SECONDS = 10
 _DECODER = msgspec.msgpack.Decoder(Request | Proof)
-
-
-def listen(address: str) -> socket.socket:
-    host, port = split_address(address)
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=4096)
-    except OSError as error:
-        raise StokerError(f"cannot listen for peers at {address}: {os.strerror(error.errno or 0)}") from None
 
 
 class PeerServer:
@@ -87,7 +77,7 @@ class PeerServer:
             return
         part = FilePart(reply.descriptors[0], reply.message.offset, reply.message.length)
         try:
-            if body := _read_at_once(part):
+            if body := part.read_at_once():
                 wire.send(Data(part.checked(crc32c(body))), body)
                 return
             async with self._sending:
@@ -97,17 +87,6 @@ class PeerServer:
             raise
         except OSError as error:
             wire.send(Failed(Unavailable.__name__, f"{self.name} cannot read its cache: {error}"))
-
-
-def _read_at_once(part: FilePart) -> bytearray | None:
-    """A small body that is in the page cache."""
-    if part.length >= WORTH_A_THREAD:
-        return None
-    body = bytearray(part.length)
-    try:
-        return body if os.preadv(part.file.fd, [body], part.offset, os.RWF_NOWAIT) == part.length else None
-    except OSError:
-        return None
 
 
 def _read(part: FilePart) -> tuple[Data, bytes]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from stoker.api.errors import BadInput, PeerDown, Unavailable
+from stoker.api.errors import PeerDown, Unavailable
 from stoker.protocol.cache_files import BLOCK_SIZE
 from stoker.protocol.channel import MAX_PACKET, Message
 
@@ -125,10 +125,3 @@ class Wire(asyncio.BufferedProtocol):
 def proof(secret: str, side: str, callee: str, *nonces: bytes) -> bytes:
     """It names who was called, so that no other worker at a reused address can pass for that one."""
     return hmac.digest(secret.encode(), msgspec.msgpack.encode((side, callee, nonces)), "sha256")
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not port.isdecimal() or not 0 < int(port) < 2**16:
-        raise BadInput(f"{address!r} is not an address: write it like 10.0.0.5:9401")
-    return host.strip("[]"), int(port)

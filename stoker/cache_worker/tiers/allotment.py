@@ -92,7 +92,7 @@ class Allotment:
             if not (victim := next(candidates, None)):
                 return False
             shelf, key, standing = victim
-            shelf.evict(key, standing)
+            shelf.displace(key, standing)
         return True
 
     @property

@@ -120,6 +120,14 @@ class Cache:
                 return FilePart(Descriptor(opened), located.offset, block_length(file.stored.size, block))
         return None
 
+    def open_whole(self, file: File) -> Descriptor | None:
+        copy = next(self.copies(file, 0), None)
+        if copy and copy.is_whole and file.id not in copy.shelf.sparse and copy.shelf.holds(copy.key):
+            copy.shelf.touch(copy.key)
+            with contextlib.suppress(OSError):
+                return Descriptor(os.open(f"{copy.shelf.directory}/{object_name(file.id)}", os.O_RDONLY))
+        return None
+
     def open_unlisted(self, file: File, block: int) -> FilePart | None:
         """Without the ledger, as a server would."""
         size, length = file.stored.size, block_length(file.stored.size, block)

@@ -46,6 +46,16 @@ class FilePart(NamedTuple):
             raise OSError("a cache file does not match its checksum")
         return crc
 
+    def read_at_once(self) -> bytearray | None:
+        """If it is small and in the page cache."""
+        if self.length >= WORTH_A_THREAD:
+            return None
+        body = bytearray(self.length)
+        try:
+            return body if os.preadv(self.file.fd, [body], self.offset, os.RWF_NOWAIT) == self.length else None
+        except OSError:
+            return None
+
     def read(self) -> bytes:
         data = os.pread(self.file.fd, self.length, self.offset)
         if len(data) != self.length:

@@ -54,6 +54,7 @@ class Shelf(Ledger):
         self.on_evict: Callable[[bytes], None] = lambda _: None
         self.damaged = 0
         """Files that were found to be so, or gone."""
+        self.displaced_files = self.displaced_bytes = 0
         self.suspects: list[bytes] = []
         """Written shortly before the last worker was killed."""
         self._unlinked = unlinked
@@ -145,6 +146,12 @@ class Shelf(Ledger):
         if not sparse.missing and self.sparse.get(object_id) is sparse:
             sparse.finish(self.directory, object_id)
             del self.sparse[object_id]
+
+    def displace(self, key: bytes, standing: Standing) -> None:
+        """Evict to make room."""
+        self.displaced_files += 1
+        self.displaced_bytes += self.queues[standing][key]
+        self.evict(key, standing)
 
     def evict(self, key: bytes, standing: Standing) -> None:
         path = f"{self.directory}/{self.name(key)}"

@@ -32,6 +32,8 @@ class Tier:
         self.size = config.size
         self.is_memory = config.medium == "Memory"
         self.root = Path(config.path, LAYOUT)
+        self.incoming = self.root / "incoming"
+        """Holds the bodies of S3 requests while they last."""
         self.windows = 0
         """The announced orders that share this tier's window area."""
         self.staged = 0
@@ -47,6 +49,7 @@ class Tier:
         try:
             self._lock = self._take_lock()
             self.born = os.fstat(self._lock.fd).st_mtime
+            shutil.rmtree(self.incoming, ignore_errors=True)
             self.past = durability.past(self.root)
             for home in (self.root / "datasets").iterdir():
                 self.shelf(home.name)
@@ -122,7 +125,7 @@ class Tier:
         for shelf, key, standing in eviction.victims(self.shelves.values(), 0, None, Standing.KEPT):
             if sum(self._totals) <= wanted:
                 break
-            shelf.evict(key, standing)
+            shelf.displace(key, standing)
 
     async def remove_shelf(self, uid: str) -> None:
         await self.loaded.wait()
@@ -195,7 +198,7 @@ class Tier:
         candidates = eviction.victims(self.shelves.values(), max(limit, 0), policy, standing)
         while self.used - self._going + self._wanted > self.size and (victim := next(candidates, None)):
             shelf, key, its_standing = victim
-            shelf.evict(key, its_standing)
+            shelf.displace(key, its_standing)
 
     def _take_lock(self) -> Descriptor:
         self.root.parent.mkdir(parents=True, exist_ok=True)

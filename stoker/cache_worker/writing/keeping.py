@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from stoker.api.objects import File
 from stoker.cache_worker.filling.filler import Filler
@@ -27,11 +28,16 @@ class Keeping:
         old = None if old and old.id == file.id else old
         if draft.is_whole:
             self.evict(old)
-            await self._cache.adopt(file, str(draft.path), self._standing(file))
+            await self.adopt(file, draft.path)
         elif old:
             for block in range(block_count(file.stored.size)):
                 await self._keep_block(draft, file, old, block)
             self.evict(old)
+
+    async def adopt(self, file: File, path: Path) -> None:
+        await self._cache.adopt(
+            file, str(path), Standing.KEPT if self._filler.share.owns_whole(file) else Standing.SPARE
+        )
 
     def copied(self, old: File, file: File) -> None:
         """The same bytes have a new name or version."""
@@ -75,9 +81,6 @@ class Keeping:
                         await self._filler.keep(file, block)
 
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
-
-    def _standing(self, file: File) -> Standing:
-        return Standing.KEPT if self._filler.share.owns_whole(file) else Standing.SPARE
 
     def evict(self, file: File | None) -> None:
         for copy in self._cache.files_of(file) if file else ():

@@ -17,9 +17,14 @@ def contained(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, 
 
     @functools.wraps(handler)
     async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        operations: Any = args[0]
+        stopwatch = operations._fs.meter.wait(handler.__name__.upper())  # a hit too, for the moment that it takes
         try:
             return await handler(*args, **kwargs)
         except Exception as error:
             raise pyfuse3.FUSEError(errno_for(error, handler.__name__.upper())) from None
+        finally:
+            if stopwatch:
+                stopwatch.end()
 
     return wrapper

@@ -25,7 +25,7 @@ async def serve(fs: FileSystem | WritableFileSystem, keeper: KeeperLink) -> None
 
 class DirectEngine(Requests):
     def __init__(self, fs: FileSystem, keeper: KeeperLink) -> None:
-        super().__init__(keeper)
+        super().__init__(keeper, fs.meter)
         self._fs = fs
         self._prunable: Iterator[list[int]] = iter(())
         self._crowded_lookups = 0

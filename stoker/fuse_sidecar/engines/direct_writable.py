@@ -21,7 +21,7 @@ _SECOND = 1_000_000_000
 
 class WritableEngine(Requests):
     def __init__(self, fs: WritableFileSystem, keeper: KeeperLink) -> None:
-        super().__init__(keeper)
+        super().__init__(keeper, fs.meter)
         self._fs = fs
         self._handlers |= {
             Op.LOOKUP: lambda unique, node: self._entry(unique, fs.lookup(node, self._name(BODY))),

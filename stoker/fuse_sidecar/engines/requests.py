@@ -18,6 +18,7 @@ from stoker.fuse_sidecar.engines.waiting import Wait, Waiting, Waits
 from stoker.fuse_sidecar.filesystem import errno_for
 from stoker.fuse_sidecar.keeper_link import KeeperLink
 from stoker.fuse_sidecar.kernel import IN_HEADER, OUT_HEADER, Op
+from stoker.fuse_sidecar.meter import Meter
 from stoker.fuse_sidecar.replay import Slots
 
 BODY = IN_HEADER.size
@@ -28,13 +29,13 @@ _ONLY_READ = {Op.READ, Op.LOOKUP, Op.GETATTR, Op.READDIR, Op.READDIRPLUS, Op.REA
 
 
 class Requests:
-    def __init__(self, keeper: KeeperLink) -> None:
+    def __init__(self, keeper: KeeperLink, meter: Meter) -> None:
         self._device, self._connection = keeper.device.fd, keeper.connection
         size = kernel.max_write(keeper.connection.writable) + kernel.REQUEST_ROOM
         self._slots = Slots(keeper.state.fd, self._device, size) if keeper.connection.replay else None
         # Touched and then reused: being killed while the kernel faults a buffer in would lose the request for good.
         self._request: bytearray | mmap.mmap = self._slots.first if self._slots else bytearray(b"\1") * size
-        self._waits = Waits(keeper, self._ended)
+        self._waits = Waits(keeper, meter, self._ended)
         self._send = functools.partial(kernel.send, self._device)
         self.unmounted = asyncio.Event()
         # A handler must read what it needs of the request before it first waits.

@@ -15,8 +15,11 @@ from typing import Any
 
 from stoker.api.errors import Refusal, Unavailable
 from stoker.fuse_sidecar.keeper_link import KeeperLink
+from stoker.fuse_sidecar.kernel import Op
+from stoker.fuse_sidecar.meter import Meter
 from stoker.protocol.keeper_messages import MAX_CALLERS
 from stoker.protocol.process import spawn
+from stoker.protocol.stopwatch import Stopwatch
 
 SLOW_SECONDS = 1
 _LOOK_SECONDS = 0.25
@@ -34,12 +37,15 @@ class Wait:
     since: float
     task: asyncio.Task[None] | None = None
     interrupted: bool = False
+    stopwatch: Stopwatch | None = None
 
 
 class Waits:
-    def __init__(self, keeper: KeeperLink, ended: Callable[[int, int, BaseException | None], None]) -> None:
+    def __init__(
+        self, keeper: KeeperLink, meter: Meter, ended: Callable[[int, int, BaseException | None], None]
+    ) -> None:
         """`ended` gets a request's `unique` and opcode, and the failure to answer with if its handler has not."""
-        self._keeper, self._ended = keeper, ended
+        self._keeper, self._meter, self._ended = keeper, meter, ended
         self._waits: dict[int, Wait] = {}
         self._watch: asyncio.Task[None] | None = None
 
@@ -51,7 +57,7 @@ class Waits:
 
         def finished(task: asyncio.Task[None]) -> None:
             failure = None if task.cancelled() else task.exception()
-            if self._waits.pop(unique, None):
+            if self._take(unique):
                 self._ended(unique, wait.opcode, failure)
 
         def resume(_: object = None) -> None:
@@ -61,7 +67,7 @@ class Waits:
             elif awaited and not awaited.cancelled():
                 awaited.exception()  # seen
 
-        self._waits[unique] = wait
+        self._waits[unique], wait.stopwatch = wait, self._meter.wait(Op(wait.opcode).name, wait.thread)
         self._watch = self._watch or spawn(self._look_after())
         if awaited is None:
             resume()
@@ -90,8 +96,13 @@ class Waits:
                     self._give_up(unique, Unavailable(f"no answer within {self._keeper.deadline:g} s"))
         self._watch = None
 
+    def _take(self, unique: int) -> Wait | None:
+        if (wait := self._waits.pop(unique, None)) and wait.stopwatch:
+            wait.stopwatch.end()
+        return wait
+
     def _give_up(self, unique: int, why: Exception) -> None:
-        if wait := self._waits.pop(unique, None):
+        if wait := self._take(unique):
             if wait.task:
                 wait.task.cancel()
             else:

@@ -1,4 +1,4 @@
-"""Asking a mount about itself. It takes no socket, network or privilege, so it works in any pod that has the data."""
+"""Asking for one of the `attributes`. A mount needs no network or privilege, so that works in any pod."""
 
 import errno
 import os
@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from stoker.api.errors import BadInput, StokerError
+from stoker.cli.through_operator import RemoteDataset
 from stoker.protocol.status import Answer
 
 T = TypeVar("T")
@@ -23,7 +24,9 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
-def ask(path: Path, attribute: str, kind: type[T]) -> T:
+def ask(path: Path | RemoteDataset, attribute: str, kind: type[T]) -> T:
+    if isinstance(path, RemoteDataset):
+        return msgspec.json.decode(path.read(attribute), type=kind)
     try:
         return msgspec.json.decode(os.getxattr(path.expanduser(), attribute), type=kind)
     except OSError as error:
@@ -34,14 +37,14 @@ def ask(path: Path, attribute: str, kind: type[T]) -> T:
         raise BadInput(f"{path}: {error.strerror}") from None
 
 
-def answer(path: Path, attribute: str, kind: type[A]) -> A:
+def answer(path: Path | RemoteDataset, attribute: str, kind: type[A]) -> A:
     found = ask(path, attribute, kind)
     if found.problem:
         raise StokerError(" ".join(found.problem.splitlines()))
     return found
 
 
-def follow(path: Path, attribute: str, kind: type[A]) -> Iterator[A]:
+def follow(path: Path | RemoteDataset, attribute: str, kind: type[A]) -> Iterator[A]:
     """Each answer, up to the one that is done."""
     while True:
         found = answer(path, attribute, kind)
@@ -51,9 +54,5 @@ def follow(path: Path, attribute: str, kind: type[A]) -> Iterator[A]:
         time.sleep(POLL_SECONDS)
 
 
-def run_errand(path: Path, prefix: str, kind: type[A]) -> A:
+def run_errand(path: Path | RemoteDataset, prefix: str, kind: type[A]) -> A:
     return next(found for found in follow(path, prefix + new_token(), kind) if found.done)
-
-
-def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())

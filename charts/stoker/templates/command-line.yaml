@@ -1,0 +1,30 @@
+# `kubectl stoker` reaches the operator through the API server's proxy, and signs each request with a Dataset's keys.
+apiVersion: v1
+kind: Service
+metadata:
+  name: stoker-api
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ include "stoker.labels" "operator" }}
+spec:
+  selector: {{ include "stoker.labels" "operator" }}
+  ports:
+    - {name: api, port: 9403, targetPort: api}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: stoker-api
+  namespace: {{ .Release.Namespace | quote }}
+rules:
+  - {apiGroups: [""], resources: [services/proxy], resourceNames: ["stoker-api:api"], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: stoker-api
+  namespace: {{ .Release.Namespace | quote }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: stoker-api}
+subjects:
+  {{- range .Values.commandLine.groups }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
+  {{- end }}

@@ -1,0 +1,129 @@
+"""The options of the commands that run a worker for one source, and its configuration."""
+
+import hashlib
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from msgspec.structs import replace
+
+from stoker.api.errors import BadInput
+from stoker.api.quantities import format_size, parse_duration, parse_size
+from stoker.api.source_config import SourceConfig
+from stoker.protocol.config import (
+    MAX_PROCESSES,
+    MIN_REFRESH,
+    MIN_TIER_SIZE,
+    DatasetConfig,
+    RuntimeConfig,
+    TierConfig,
+    WorkerConfig,
+)
+from stoker.protocol.worker_messages import LIVE
+
+Source = Annotated[str, typer.Argument(help="s3://, gs://, oss://, az://, hdfs://, https:// or a folder.")]
+CacheDir = Annotated[
+    Path | None, typer.Option(help="Where the cache is kept. [default: a folder per source in ~/.cache/stoker]")
+]
+CacheSize = Annotated[
+    str | None, typer.Option(help="The most disk space to use, such as 10Gi or 500GB. [default: 10Gi]")
+]
+Preload = Annotated[bool, typer.Option(help="Fill the cache in the background once cold reads begin.")]
+Processes = Annotated[int | None, typer.Option(min=1, max=MAX_PROCESSES, help="How many processes fetch. [default: 2]")]
+Live = Annotated[bool, typer.Option("--live", help="Show changes in the source as they happen.")]
+Refresh = Annotated[str | None, typer.Option(help="With --live: how stale what is shown may be. [default: 10s]")]
+Writable = Annotated[bool, typer.Option("--writable", help="Let programs change the source.")]
+Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")]
+
+
+class OwnWorker(NamedTuple):
+    source: str
+    snapshot: str
+    """Or `LIVE`; empty for a new one."""
+    cache_dir: Path | None
+    cache_size: str | None
+    processes: int | None
+    refresh: str | None
+    preload: bool
+    writable: bool
+    write_back: bool = False
+
+    @property
+    def folder(self) -> Path | None:
+        return _normalised(self.source)[1]
+
+    def config(self) -> WorkerConfig:
+        staleness = _staleness(self.refresh, self.snapshot == LIVE and not self.writable)
+        dataset = _dataset(_normalised(self.source)[0], self.snapshot, staleness, self.preload, self.writable)
+        cache = resolved(self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker", dataset.uid))
+        if self.folder and cache.is_relative_to(self.folder):
+            raise BadInput(f"the cache directory {cache} is inside the source: choose another with --cache-dir")
+        tier = TierConfig(path=str(cache), size=_size("10Gi" if self.cache_size is None else self.cache_size))
+        runtime = RuntimeConfig(tiers=(tier,), processes=self.processes or 2, keep_unlisted=True)
+        return WorkerConfig(runtime=runtime, datasets=(replace(dataset, write_back=self.write_back),))
+
+
+def shown_snapshot(snapshot: str | None, live: bool) -> str:
+    if snapshot is None:
+        return LIVE if live else ""
+    if live:
+        raise BadInput("--snapshot shows the past and --live the present: give one of them")
+    if not snapshot.strip():
+        raise BadInput("--snapshot is empty: give an id from `stoker snapshots`")
+    return snapshot.strip()
+
+
+def _staleness(refresh: str | None, live: bool) -> float:
+    if refresh is None:
+        return 0
+    if not live:
+        raise BadInput("--refresh needs --live, as a snapshot never changes under a mount")
+    if parse_duration(refresh) < MIN_REFRESH:
+        raise BadInput(f"--refresh {refresh} is too short: the least is {MIN_REFRESH:g}s")
+    return parse_duration(refresh)
+
+
+def _size(text: str) -> int:
+    size = parse_size(text)
+    if size < MIN_TIER_SIZE:
+        raise BadInput(f"--cache-size {text} is {size} bytes, and the least is {format_size(MIN_TIER_SIZE)}")
+    return size
+
+
+def _dataset(source: str, snapshot: str, refresh: float, preload: bool, writable: bool) -> DatasetConfig:
+    earlier = snapshot not in ("", LIVE)
+    return DatasetConfig(
+        name=_shown(source),
+        uid=hashlib.sha256(os.fsencode(source)).hexdigest()[:16],
+        sources=(SourceConfig(uri=source, writable=writable, trusted=True),),
+        generation=None if earlier else secrets.token_hex(8),
+        consistency="Live" if snapshot == LIVE else "Snapshot",
+        refresh=refresh,
+        pinned_snapshots=(snapshot,) if earlier else (),
+        preload="OnFirstRead" if preload else "Never",
+    )
+
+
+def resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path.expanduser()))
+
+
+def _normalised(source: str) -> tuple[str, Path | None]:
+    """One spelling for each source, so that each has one cache; and the folder, if it is local."""
+    source = source.strip()
+    if not source:
+        raise BadInput("SOURCE is empty: give a URL such as s3://bucket/prefix, or a folder")
+    if "://" in source and not source.startswith("file://"):
+        return source.rstrip("/") if not source.endswith("://") else source, None
+    folder = resolved(Path(source.removeprefix("file://")))
+    return str(folder), folder
+
+
+def _shown(source: str) -> str:
+    """Without the parts of a URL that can hold credentials."""
+    if "://" not in source:
+        return source
+    scheme, rest = source.split("://", 1)
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"

@@ -1,0 +1,90 @@
+"""`stoker serve`."""
+
+import asyncio
+import os
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from stoker.api.errors import BadInput
+from stoker.api.names import MAX_NAME, checked_name
+from stoker.cli import own_worker
+from stoker.fuse_sidecar.local_mount import first_answer, run_worker
+from stoker.protocol import process
+from stoker.protocol.addresses import listen as take
+from stoker.protocol.config import AccessKey, WorkerConfig
+from stoker.protocol.logs import say
+from stoker.protocol.s3_headers import DEFAULT_ADDRESS, ENDPOINT_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE
+from stoker.protocol.worker_messages import Attach
+
+
+def serve(
+    source: own_worker.Source,
+    name: Annotated[
+        str | None, typer.Option(metavar="BUCKET", help="The bucket's name. [default: the last part of SOURCE]")
+    ] = None,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = DEFAULT_ADDRESS,
+    cache_dir: own_worker.CacheDir = None,
+    cache_size: own_worker.CacheSize = None,
+    preload: own_worker.Preload = True,
+    processes: own_worker.Processes = None,
+    live: own_worker.Live = False,
+    refresh: own_worker.Refresh = None,
+    writable: own_worker.Writable = False,
+    metrics: own_worker.Metrics = None,
+) -> None:
+    """Show SOURCE as a bucket to S3 clients and stoker://, until interrupted.
+
+    The keys are STOKER_ACCESS_KEY_ID and STOKER_SECRET_ACCESS_KEY, or else new ones, which are printed.
+    """
+    if writable and refresh:
+        raise BadInput("a --writable bucket always shows the present: leave out --refresh")
+    shown = own_worker.shown_snapshot(None, live or writable)
+    config = own_worker.OwnWorker(source, shown, cache_dir, cache_size, processes, refresh, preload, writable).config()
+    dataset = config.datasets[0].name
+    bucket = _named_after(dataset) if name is None else checked_name(name.strip(), "bucket's name")
+    key_id, secret = (os.environ.get(variable, "").strip() for variable in (KEY_VARIABLE, SECRET_VARIABLE))
+    if bool(key_id) != bool(secret):
+        raise BadInput(f"set both {KEY_VARIABLE} and {SECRET_VARIABLE}, or neither to get new keys")
+    if not re.fullmatch(r"[!-+\--~]*", key_id):
+        raise BadInput(f"{KEY_VARIABLE} goes into a header, so it can have only ASCII, and no space or comma")
+    key = AccessKey(
+        id=key_id or secrets.token_hex(10).upper(),
+        secret=secret or secrets.token_hex(20),
+        dataset=dataset,
+        bucket=bucket,
+    )
+    listen = listen.strip().removeprefix("http://").rstrip("/")
+    take(listen, "S3 clients").close()
+    process.run("serve", _run(replace(config, keys=(key,)), listen, metrics or "", prints_keys=not key_id))
+
+
+async def _run(config: WorkerConfig, listen: str, metrics: str, prints_keys: bool) -> None:
+    (key,), is_served = config.keys, asyncio.Event()
+    url = f"http://{listen if not listen.startswith(':') else f'127.0.0.1{listen}'}"
+
+    async def announce(socket: Path) -> None:
+        await first_answer(socket, Attach(dataset=key.dataset))
+        is_served.set()
+        if prints_keys:  # not among the log's lines
+            for name, value in ((ENDPOINT_VARIABLE, url), (KEY_VARIABLE, key.id), (SECRET_VARIABLE, key.secret)):
+                print(f"export {name}={value}", flush=True)
+        say(f"{key.dataset} is served as the bucket {key.bucket} at {url}")
+        await asyncio.Future()
+
+    with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+        socket = Path(folder, "worker.sock")
+        worker = run_worker(config, socket, ["--s3", listen, "--metrics", metrics], is_served.is_set)
+        await process.until_first(worker, announce(socket))
+
+
+def _named_after(source: str) -> str:
+    last = source.rstrip("/").rpartition("/")[2].lower()
+    if not (name := re.sub(r"[^a-z0-9]+", "-", last)[:MAX_NAME].strip("-")):
+        raise BadInput(f"no bucket's name can be made of {source}: give one with --name")
+    return name

@@ -1,0 +1,119 @@
+"""Signed requests to a worker's S3 endpoint.
+
+They block, and go straight from the socket to the caller's bytes. An event loop would copy them twice, and would not
+survive a fork.
+"""
+
+import errno
+import os
+import random
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnection
+from typing import NamedTuple, Self
+from urllib.parse import quote, unquote, urlsplit
+
+from stoker.protocol import s3_headers
+from stoker.sources import sigv4
+
+PATIENCE_SECONDS = 120.0
+"""For a worker that is away or busy."""
+FIRST_PATIENCE_SECONDS = 5.0
+"""For an address at which this process has never had an answer."""
+_CONNECT_SECONDS, _SILENCE_SECONDS = 5, 360
+_ERRNOS = {
+    "NoSuchKey": errno.ENOENT,
+    "PreconditionFailed": errno.ESTALE,
+    "VersionGone": errno.ESTALE,
+    "InvalidRange": errno.ERANGE,
+    "InvalidArgument": errno.EINVAL,
+    "KeyTooLongError": errno.ENAMETOOLONG,
+    "EntityTooLarge": errno.EFBIG,
+}
+
+_idle: defaultdict[str, list[HTTPConnection]] = defaultdict(list)
+_answered: set[str] = set()
+os.register_at_fork(after_in_child=_idle.clear)  # two processes on one connection would read each other's answers
+
+
+class Answer(NamedTuple):
+    headers: HTTPMessage
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    origin: str
+    key: str
+    secret: str = field(repr=False)
+
+    @classmethod
+    def find(cls, dataset: str, url: str | None, key: str | None, secret: str | None) -> Self:
+        """Each of the three from the caller, else from the Dataset's own variable, else from the general ones."""
+        variable = s3_headers.dataset_variable(dataset)
+        own = urlsplit(os.environ.get(variable, "").strip())
+        url = url or (own.netloc and f"{own.scheme}://{own.netloc.rpartition('@')[2]}")
+        url = (url or os.environ.get(s3_headers.ENDPOINT_VARIABLE) or s3_headers.DEFAULT_ADDRESS).strip()
+        key = (key or unquote(own.username or "") or os.environ.get(s3_headers.KEY_VARIABLE, "")).strip()
+        secret = (secret or unquote(own.password or "") or os.environ.get(s3_headers.SECRET_VARIABLE, "")).strip()
+        if not key or not secret:
+            names = f"{s3_headers.KEY_VARIABLE} and {s3_headers.SECRET_VARIABLE}"
+            raise PermissionError(
+                f"no keys for {dataset}: take {variable} from the Secret {dataset}-stoker, or set {names}"
+            )
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.path.strip("/"):
+            raise ValueError("write Stoker's endpoint like http://127.0.0.1:9300")
+        return cls(f"{parts.scheme}://{parts.netloc}", key, secret)
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> Answer:
+        """Raises OSError. Header names are in lower case."""
+        text = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted((query or {}).items()))
+        began, pause = time.monotonic(), 0.01
+        while True:
+            try:
+                status, answer = self._try(method, f"/{quote(path)}", text, headers or {}, body)
+                _answered.add(self.origin)
+                if status < 300:
+                    return answer
+                code, _, message = answer.headers.get(s3_headers.ERROR_HEADER, f": HTTP {status}").partition(": ")
+                failure = OSError(errno.EACCES if status == 403 else _ERRNOS.get(code, errno.EIO), message, path)
+                patience = PATIENCE_SECONDS if status == 503 else 0
+            except (OSError, HTTPException) as error:
+                failure = ConnectionError(f"no answer from Stoker at {self.origin}: {error}")
+                patience = PATIENCE_SECONDS if self.origin in _answered else FIRST_PATIENCE_SECONDS
+                _idle[self.origin].clear()
+            if time.monotonic() - began >= patience:
+                raise failure
+            time.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, 1)
+
+    def _try(
+        self, method: str, path: str, query: str, headers: dict[str, str], body: bytes | None
+    ) -> tuple[int, Answer]:
+        scheme, _, host = self.origin.partition("://")
+        signed = sigv4.sign(sigv4.Keys(self.key, self.secret), "us-east-1", "s3", method, host, path, query, headers)
+        try:
+            connection = _idle[self.origin].pop()
+        except IndexError:
+            connection = (HTTPSConnection if scheme == "https" else HTTPConnection)(host, timeout=_CONNECT_SECONDS)
+            connection.connect()
+            connection.sock.settimeout(_SILENCE_SECONDS)
+        try:
+            connection.request(method, f"{path}?{query}" if query else path, body, signed)
+            response = connection.getresponse()
+            answer = Answer(response.headers, response.read())
+        except BaseException:
+            connection.close()
+            raise
+        if not response.will_close:
+            _idle[self.origin].append(connection)
+        return response.status, answer

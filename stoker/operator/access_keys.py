@@ -1,0 +1,64 @@
+"""Keeps the Secret beside each Dataset that has its keys for the S3 endpoint. Deleting it makes a new secret key."""
+
+import base64
+import re
+import secrets
+
+from stoker.api.dataset import DATASET
+from stoker.api.resource import Manifest
+from stoker.operator.declared import DatasetState
+from stoker.operator.installation import Installation
+from stoker.operator.kube import ApiError, Kube, Ref
+from stoker.operator.render import owned_by, service_name
+from stoker.protocol import relay
+from stoker.protocol.config import S3_PORT, AccessKey
+from stoker.protocol.s3_headers import dataset_variable
+from stoker.protocol.status import Problem
+
+_USABLE = re.compile(rb"[A-Za-z0-9]{32,128}")
+
+
+class AccessKeys:
+    def __init__(self, kube: Kube, installation: Installation) -> None:
+        self._kube, self._home = kube, installation.namespace
+
+    async def give(self, state: DatasetState, runtime: str) -> None:
+        """The id comes from the Dataset's uid and never from the Secret, where its author could write another's."""
+        bucket = state.resource["metadata"]["name"]
+        live = await self._kube.find(ref := Ref("Secret", state.namespace, relay.secret_name(bucket)))
+        owners = live["metadata"].get("ownerReferences", []) if live else []
+        if live and state.uid not in (owner["uid"] for owner in owners):
+            if DATASET.kind not in (owner["kind"] for owner in owners):  # else Kubernetes is about to collect it
+                _warn(state, f"another Secret is named {ref.name}: delete it, or rename the Dataset")
+            return
+        kept = _USABLE.fullmatch(base64.b64decode(live.get("data", {}).get(relay.SECRET_KEY, ""))) if live else None
+        secret = kept[0].decode() if kept else secrets.token_hex(20)
+        key = AccessKey(id=f"SK{state.uid.replace('-', '').upper()}", secret=secret, dataset=state.name, bucket=bucket)
+        wanted, state.key = self._secret(state, key, runtime), key if kept else None
+        if not live or any(live.get("data", {}).get(name) != value for name, value in wanted["data"].items()):
+            try:
+                await self._kube.apply(wanted)
+                state.key = key
+            except ApiError as error:
+                _warn(state, f"the Secret {ref.name} was refused: {error}")
+
+    def _secret(self, state: DatasetState, key: AccessKey, runtime: str) -> Manifest:
+        host = f"{service_name(runtime)}.{self._home}.svc:{S3_PORT}"
+        values = {
+            relay.KEY_ID: key.id,
+            relay.SECRET_KEY: key.secret,
+            relay.ENDPOINT_KEY: f"http://{host}",
+            dataset_variable(key.bucket): f"http://{key.id}:{key.secret}@{host}",
+        }
+        metadata = {
+            "name": relay.secret_name(key.bucket),
+            "namespace": state.namespace,
+            "annotations": {relay.HOME_ANNOTATION: self._home},
+            "ownerReferences": owned_by(state.resource),
+        }
+        data = {name: base64.b64encode(value.encode()).decode() for name, value in values.items()}
+        return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
+
+
+def _warn(state: DatasetState, cause: str) -> None:
+    state.warnings.append(Problem(reason="KeysFailed", message=f"it has no keys for the S3 endpoint: {cause}"))

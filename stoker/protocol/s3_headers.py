@@ -1,0 +1,17 @@
+"""What Stoker's own client and the S3 endpoint know beyond S3."""
+
+SNAPSHOT_HEADER = "x-stoker-snapshot"
+"""In the answer to a HEAD of a bucket: what it shows now, which stays as the bucket NAME.SNAPSHOT. Empty if Live."""
+JOB_HEADER = "x-stoker-job"
+"""In that request: all who give the same job get the same snapshot."""
+ERROR_HEADER = "x-stoker-error"
+"""CODE: MESSAGE, as the answer to a HEAD has no body to say it in."""
+
+ENDPOINT_VARIABLE, KEY_VARIABLE, SECRET_VARIABLE = "STOKER_ENDPOINT", "STOKER_ACCESS_KEY_ID", "STOKER_SECRET_ACCESS_KEY"
+JOB_VARIABLE = "STOKER_JOB"
+DEFAULT_ADDRESS = "127.0.0.1:9300"
+
+
+def dataset_variable(dataset: str) -> str:
+    """Holds http://KEY:SECRET@HOST:PORT. Each Dataset has its own, so that a pod can take in several Secrets."""
+    return f"STOKER_DATASET_{dataset.upper().replace('-', '_')}"
