@@ -9,7 +9,7 @@ export NO_GCE_CHECK := true
 export GCSFS_NO_TELEMETRY := 1
 export MINIO_UPDATE := off
 
-.PHONY: help demo test test-libraries lint bench chaos chaos-cluster crds e2e e2e-kind minio
+.PHONY: help demo test test-libraries lint bench bench-quick peers chaos chaos-cluster crds e2e e2e-kind minio
 
 help: ## List these commands
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -17,7 +17,7 @@ help: ## List these commands
 demo: .venv-demo/installed ## Train with and without Stoker on one machine; needs only Python 3.11+ and FUSE
 	.venv-demo/bin/python -m benchmarks.demo
 
-test: .venv/installed minio ## Install what is missing and run every test that needs no cluster; ARGS go to pytest
+test: .venv/installed minio peers ## Install what is missing and run every test that needs no cluster; ARGS go to pytest
 	$(VENV)/pytest --ignore tests/cluster --ignore tests/libraries --numprocesses 3 --dist worksteal $(ARGS)
 
 test-libraries: .venv/installed .venv-libraries/installed minio ## Save and load with real ML libraries; downloads PyTorch; needs rsync
@@ -29,8 +29,11 @@ lint: .venv/installed ## Check style, formatting, types and the direction of imp
 	$(VENV)/mypy
 	$(VENV)/lint-imports
 
-bench: .venv/installed ## Run the benchmarks; ARGS go to them
-	$(VENV)/python -m benchmarks $(ARGS)
+bench: .venv/installed peers ## Compare Stoker with the alternatives, in half an hour; tables and charts go to build/bench
+	$(VENV)/python -m benchmarks --out build/bench $(ARGS)
+
+bench-quick: .venv/installed peers ## The same at small sizes, in under five minutes
+	$(VENV)/python -m benchmarks --out build/bench --quick $(ARGS)
 
 chaos: .venv/installed ## Run faults at random under verifying loads, as in `make chaos TIME=30m SEED=7`; needs root
 	$(VENV)/python -m tests.chaos $(if $(TIME),--time '$(TIME)') $(if $(SEED),--seed '$(SEED)')
@@ -50,6 +53,10 @@ e2e-kind: .venv/installed ## Run the same tests on kind; needs Docker; untried
 minio:
 	@bash -c 'source scripts/packages.sh; command -v minio >/dev/null || install_minio "$$PWD/.tools"' \
 		|| echo "Going on without MinIO: the tests that need it will be skipped." >&2
+
+peers:
+	@command -v rclone >/dev/null && command -v s3fs >/dev/null || bash -c 'source scripts/packages.sh; apt_install rclone s3fs' \
+		|| echo "Going on without rclone and s3fs-fuse: what needs them will be skipped, or say so." >&2
 
 %/bin/pip:
 	$(NEW_VENV) $*

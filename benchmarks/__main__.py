@@ -11,17 +11,23 @@ from pathlib import Path
 
 import msgspec
 
+from benchmarks.chart import chart
+from benchmarks.compare import preload, records, small, sparse, training, tree, weights
+from benchmarks.compare.contenders import contenders
 from benchmarks.failure import RunFailed
 from benchmarks.machine import describe_machine, prepare_for_mounts, tidy_exit
-from benchmarks.options import Options, add_options
+from benchmarks.options import QUICK, Options, add_options
 from benchmarks.report import Report, Result
 from benchmarks.suites import (
+    arrow,
     control,
+    endpoint,
     epochs,
     eviction,
     hits,
     huge,
     members,
+    metrics,
     model,
     order,
     peer,
@@ -52,40 +58,70 @@ ON_THIS_MACHINE: dict[str, Callable[[Options], Result]] = {
     "restart": restart.run,
     "huge": huge.run,
     "placement": placement.run,
+    "endpoint": endpoint.run,
+    "arrow": arrow.run,
+    "metrics": metrics.run,
 }
-SUITES = ON_THIS_MACHINE | {"sidecar": sidecar.run, "control": control.run}
+COMPARISONS: dict[str, Callable[[Options], Result]] = {
+    "training": training.run,
+    "records": records.run,
+    "random": sparse.run_random,
+    "columns": sparse.run_columns,
+    "small": small.run,
+    "weights": weights.run,
+    "preload": preload.run,
+    "tree": tree.run,
+}
+SUITES = COMPARISONS | ON_THIS_MACHINE | {"sidecar": sidecar.run, "control": control.run}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog=PROGRAM, description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"{', '.join(SUITES)} (default: those that need no cluster)"
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(SUITES)} (default: the comparisons, up to `tree`)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write results.md and the charts here")
+    parser.add_argument("--quick", action="store_true", help="smaller sizes, for which the targets do not hold")
     add_options(parser)
+    if parser.parse_intermixed_args().quick:
+        parser.set_defaults(**QUICK)
     arguments = parser.parse_intermixed_args()
-    names = arguments.names or list(ON_THIS_MACHINE)
+    names = arguments.names or list(COMPARISONS)
 
     with tidy_exit("benchmarks"):
         if unknown := [name for name in names if name not in SUITES]:
             raise RunFailed(f"there is no benchmark {unknown[0]!r}: choose from {', '.join(SUITES)}")
-        if ON_THIS_MACHINE.keys() & names:
+        if unknown := [name for name in arguments.only if name not in contenders(arguments.engine)]:
+            raise RunFailed(
+                f"there is no contender {unknown[0]!r}: choose from {'; '.join(contenders(arguments.engine))}"
+            )
+        if (COMPARISONS | ON_THIS_MACHINE).keys() & names:
             prepare_for_mounts()
         report = Report(command=f"{PROGRAM} {shlex.join(sys.argv[1:])}".strip(), machine=describe_machine(), results=[])
-        _save(report, arguments.json)  # a bad path is found now, not after minutes of measuring
-        print(f"`{report.command}` on {report.machine}.\n", flush=True)
+        _save(report, arguments.json, arguments.out)  # a bad path is found now, not after minutes of measuring
+        print(report.heading, flush=True)
         for name in names:
             report.results.append(SUITES[name](Options.from_arguments(arguments)))
             print(report.results[-1].markdown(), flush=True)
-            _save(report, arguments.json)
+            _save(report, arguments.json, arguments.out)
 
 
-def _save(report: Report, path: Path | None) -> None:
+def _save(report: Report, path: Path | None, folder: Path | None) -> None:
     try:
         if path:
             path.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            sections = [report.heading]
+            for result in report.results:
+                sections.append(result.markdown())
+                if result.charted:
+                    (folder / f"{result.name}.svg").write_text(chart(result))
+                    sections.append(f"![{result.name}]({result.name}.svg)\n")
+            (folder / "results.md").write_text("\n".join(sections))
     except OSError as error:
-        raise RunFailed(f"cannot write {path}: {error.strerror}") from None
+        raise RunFailed(f"cannot write {error.filename}: {error.strerror}") from None
 
 
 if __name__ == "__main__":

@@ -34,11 +34,16 @@ def ring() -> memoryview:
     return memoryview(random.Random(0).randbytes(RING_SIZE))
 
 
+@cache
+def _bytes_of(path: str) -> memoryview:
+    return memoryview(Path(path).read_bytes())
+
+
 @dataclass(slots=True)
 class Content:
     """One object: `header`, then the ring from `start` on, `size` bytes in all."""
 
-    header: bytes
+    header: bytes | memoryview
     start: int
     size: int
 
@@ -76,6 +81,8 @@ class Collection:
     """Of each object. Without it they are BMP images of 100 to 200 kB."""
     folders: int = 0
     """How many class folders share the objects; with none the collection is flat."""
+    head: str = ""
+    """A local file with whose bytes each object begins, for a format that a library must be able to read."""
 
     def __post_init__(self) -> None:
         # So that a listing can leave keys unescaped.
@@ -89,7 +96,7 @@ class Collection:
     def content(self, number: int) -> Content:
         start = (zlib.crc32(self.name.encode()) + number * _STRIDE) % RING_SIZE
         if self.size is not None:
-            return Content(b"", start, self.size)
+            return Content(_bytes_of(self.head) if self.head else b"", start, self.size)
         header, size = _IMAGE_SHAPES[start % len(_IMAGE_SHAPES)]
         return Content(header, start, size)
 

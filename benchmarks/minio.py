@@ -1,7 +1,6 @@
-"""A real MinIO on loopback, for the benchmarks that write."""
+"""A real MinIO on loopback, for the benchmarks that need one."""
 
 import os
-import shutil
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -9,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.failure import RunFailed
-from benchmarks.programs import CHECKOUT, output_of
+from benchmarks.other_mounts import rclone_environment
+from benchmarks.programs import output_of, program
 from benchmarks.workers import wait_until
 
 BUCKET = "data"
@@ -23,26 +22,13 @@ class MinIO:
     home: Path
 
     def environment(self) -> dict[str, str]:
-        """For Stoker, s3fs-fuse and rclone, whose remote is `store:`. Nothing of the user's own settings."""
-        remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENDPOINT": self.endpoint, "ENV_AUTH": "true"}
-        return {
-            **{name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TMPDIR") if name in os.environ},
-            **{f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()},
-            "AWS_ACCESS_KEY_ID": _KEY,
-            "AWS_SECRET_ACCESS_KEY": _SECRET,
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "HOME": str(self.home),
-        }
+        """For Stoker, s3fs-fuse and rclone. Nothing of the user's own settings."""
+        own = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TMPDIR") if name in os.environ}
+        keys = {"AWS_ACCESS_KEY_ID": _KEY, "AWS_SECRET_ACCESS_KEY": _SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
+        return rclone_environment(own | keys | {"AWS_ENDPOINT_URL": self.endpoint}, self.home)
 
     def rclone(self, *arguments: str) -> str:
         return output_of(["rclone", *arguments], environment=self.environment(), timeout=900)
-
-
-def program(name: str) -> str:
-    if not (path := shutil.which(name) or shutil.which(name, path=CHECKOUT / ".tools/bin")):
-        raise RunFailed(f"this needs the program {name}")
-    return path
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from benchmarks.store.process import DELAY
 from benchmarks.trainer import LOADERS
 from stoker.api.errors import BadInput
-from stoker.api.quantities import KIB, parse_size
+from stoker.api.quantities import KIB, MIB, parse_size
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Options:
     datasets: int
     pods: int
     quiet_seconds: int
+    peer_files: int
+    cold_reads: int
+    parquet_files: int
+    parquet_size: int
+    trials: int
+    only: list[str]
     rounds: int
     delay_ms: int
     engine: str
@@ -45,18 +51,33 @@ class Options:
         return self.delay_ms / 1000
 
 
+QUICK = {
+    "files": 3_000,
+    "small_files": 2_000,
+    "large_files": 2,
+    "random_reads": 50_000,
+    "objects": 30_000,
+    "peer_files": 200,
+    "cold_reads": 60,
+    "parquet_files": 8,
+    "model_size": 256 * MIB,
+    "trials": 1,
+}
+"""Other defaults, with which the comparisons take a few minutes."""
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
-        ("--files", 35_000, "epochs, start: images in the bucket"),
-        ("--epochs", 3, "epochs, eviction: passes over them"),
-        ("--loaders", LOADERS, "epochs, order: loader processes"),
-        ("--small-files", 10_000, "hits, sidecar: images"),
-        ("--large-files", 8, "hits, sidecar: large files"),
-        ("--random-reads", 200_000, "hits, sidecar: reads of 4 KiB in a pass"),
+        ("--files", 35_000, "training, preload, epochs, start: images in the bucket"),
+        ("--epochs", 3, "training, epochs, eviction: passes over them"),
+        ("--loaders", LOADERS, "training, epochs, order: loader processes"),
+        ("--small-files", 10_000, "small, metrics, hits, sidecar: images"),
+        ("--large-files", 8, "wherever they are read: large files"),
+        ("--random-reads", 200_000, "random, hits, sidecar: reads of 4 KiB in a pass"),
         ("--order-files", 10_000, "order: images"),
         ("--cache-files", 6_000, "eviction, spread, members: images"),
         ("--written-files", 500, "writes: small files"),
-        ("--objects", 1_000_000, "walk, restart: objects"),
+        ("--objects", 1_000_000, "tree, walk, restart: objects"),
         ("--many-objects", 10_000_000, "scan: objects"),
         ("--handles", 500, "huge: open handles"),
         ("--members", 1000, "placement: workers"),
@@ -64,17 +85,29 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         ("--datasets", 200, "control: Datasets"),
         ("--pods", 2_000, "control: unrelated pod objects"),
         ("--quiet-seconds", 60, "control: how long writes are counted"),
-        ("--rounds", 6, "hits, sidecar, start, peer, writes, control: repetitions"),
+        ("--rounds", 6, "the other benchmarks that are timed: repetitions"),
+        ("--trials", 3, "comparisons, arrow: repetitions"),
+        ("--peer-files", 2_000, "training, small, tree: how many files the slow contenders read"),
+        ("--cold-reads", 400, "random: reads of 4 KiB from an empty cache"),
+        ("--parquet-files", 64, "columns, arrow: files"),
         ("--delay-ms", round(DELAY * 1000), "how late the store answers"),
     ):
         parser.add_argument(flag, type=count, default=default, metavar="N", help=f"{meaning} (%(default)s)")
     for flag, size, meaning in (
-        ("--large-size", "130Mi", "hits, sidecar: of a large file"),
-        ("--model-size", "2Gi", "model, writes: of the file"),
+        ("--large-size", "130Mi", "of a large file"),
+        ("--parquet-size", "16Mi", "columns, arrow: of a file"),
+        ("--model-size", "2Gi", "weights, model, writes: of the file"),
         ("--huge-size", "1Ti", "huge: of the object"),
         ("--peer-size", "1Gi", "peer: of the file"),
     ):
         parser.add_argument(flag, type=_size, default=size, metavar="SIZE", help=f"{meaning} (%(default)s)")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="comparisons: only this contender, and local disk; repeat it for more",
+    )
     parser.add_argument(
         "--engine", choices=("direct", "pyfuse3"), default="direct", help="of `stoker mount` (%(default)s)"
     )

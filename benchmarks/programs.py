@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,12 @@ from textwrap import shorten
 from benchmarks.failure import RunFailed
 
 CHECKOUT = Path(__file__).parents[1]
+
+
+def program(name: str) -> str:
+    if not (path := shutil.which(name) or shutil.which(name, path=CHECKOUT / ".tools/bin")):
+        raise RunFailed(f"this needs the program {name}")
+    return path
 
 
 def output_of(

@@ -101,25 +101,25 @@ def measure(plan: Plan) -> list[Pass]:
     for number in range(plan.rounds):
         for workload, collection, reader in workloads:
             for on_mount in (True, False) if number % 2 else (False, True):
-                paths = _files(Path(plan.mount if on_mount else plan.local, collection.name))
+                paths = files_in(Path(plan.mount if on_mount else plan.local, collection.name))
                 random.Random(number).shuffle(paths)
                 # Unread files have no pages, and opening them here would take the cost of a first open out of the pass.
                 if on_mount and (number or workload in (RANDOM, UNBUFFERED)):
-                    _drop_pages(paths)
+                    drop_pages(paths)
                 # After the drop, which a kernel is free to pass on to the file behind a passthrough descriptor.
                 if not on_mount or plan.cache:
-                    _warm(_files(Path(plan.cache)) if on_mount and plan.cache else paths)
-                passes.append(Pass(workload, on_mount, *_time_readers(reader, paths)))
+                    _warm(files_in(Path(plan.cache)) if on_mount and plan.cache else paths)
+                passes.append(Pass(workload, on_mount, *time_readers(reader, paths)))
     _check(Path(plan.mount), small)
     _check(Path(plan.mount), large)
     return passes
 
 
-def _files(root: Path) -> list[str]:
+def files_in(root: Path) -> list[str]:
     return sorted(os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names)
 
 
-def _drop_pages(paths: list[str]) -> None:
+def drop_pages(paths: list[str]) -> None:
     for path in paths:
         with open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -129,7 +129,8 @@ def _warm(paths: list[str]) -> None:
     read_sequentially([path for path in paths if os.path.isfile(path)])
 
 
-def _time_readers(reader: Reader, paths: list[str]) -> tuple[float, int]:
+def time_readers(reader: Reader, paths: list[str]) -> tuple[float, int]:
+    """The rate, and the bytes that came from a disk."""
     context = multiprocessing.get_context("fork")
     shares = [paths[at::READERS] for at in range(min(READERS, len(paths)))]
     barrier, results = context.Barrier(len(shares), timeout=_TIMEOUT), context.SimpleQueue()
@@ -153,7 +154,7 @@ def _time_readers(reader: Reader, paths: list[str]) -> tuple[float, int]:
 
 def _check(root: Path, collection: Collection) -> None:
     """Apart from the timed passes, where a cost common to both sides would pull their ratio towards 1."""
-    paths = _files(root / collection.name)
+    paths = files_in(root / collection.name)
     if len(paths) != collection.count:
         sys.exit(f"{root / collection.name} has {len(paths)} files, not {collection.count}")
     for path in paths:

@@ -1,5 +1,6 @@
 """Results beside their targets and peers, as Markdown and as JSON."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -18,8 +19,15 @@ Unit = Literal[
     "bytes",
     "µs",
     "objects/s",
+    "s/GiB",
 ]
-_FORMATS: dict[Unit, str] = {"%": "{:.1f}%", "x": "{:.2f}x", "s": "{:.2f} s", "GETs per file": "{:.3f} GETs per file"}
+_FORMATS: dict[Unit, str] = {
+    "%": "{:.1f}%",
+    "x": "{:.2f}x",
+    "s": "{:.2f} s",
+    "s/GiB": "{:.2f} s/GiB",
+    "GETs per file": "{:.3f} GETs per file",
+}
 
 
 class Figure(Struct, frozen=True):
@@ -65,16 +73,31 @@ class Row(Struct):
         ]
 
 
+Standings = dict[str, dict[str, Figure]]
+"""By contender, and then by measure."""
+
+
+def table(headings: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *rows))
+
+
 class Result(Struct, kw_only=True):
     name: str
     method: str
     peer: str
     rows: list[Row]
     notes: list[str]
+    standings: Standings = {}
+    charted: list[str] = []
+    """Measures of `standings`."""
 
     def markdown(self) -> str:
-        table = [["Measure", "Target", "Stoker", self.peer, "Result"], ["---"] * 5, *(row.cells() for row in self.rows)]
-        lines = "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+        lines = table(["Measure", "Target", "Stoker", self.peer, "Result"], map(Row.cells, self.rows))
+        if measures := list(dict.fromkeys(name for figures in self.standings.values() for name in figures)):
+            rows = (
+                [who, *(str(figures.get(name, "")) for name in measures)] for who, figures in self.standings.items()
+            )
+            lines = f"{table(['', *measures], rows)}\n\n{lines}"
         notes = "\n".join(f"- {note}" for note in self.notes)
         return f"## {self.name}\n\n{self.method}\n\n{lines}\n\n{notes}".rstrip() + "\n"
 
@@ -84,3 +107,7 @@ class Report(Struct, kw_only=True):
     command: str
     machine: str
     results: list[Result]
+
+    @property
+    def heading(self) -> str:
+        return f"`{self.command}` on {self.machine}.\n"

@@ -27,7 +27,7 @@ from stoker.protocol.status import MountStatus
 _STOKER = [sys.executable, "-m", "stoker"]
 _START_TIMEOUT = 60
 _STOP_TIMEOUT = 20
-_LIFETIME = 3600
+LIFETIME = 3600
 
 
 class Store(Protocol):
@@ -46,7 +46,7 @@ class StokerMount:
         return msgspec.json.decode(os.getxattr(self.path, attributes.STATUS), type=MountStatus)
 
     def preload(self) -> None:
-        output_of([*_STOKER, "preload", str(self.path)], timeout=_LIFETIME)
+        output_of([*_STOKER, "preload", str(self.path)], timeout=LIFETIME)
 
 
 def cache_size_for(data_bytes: int) -> int:
@@ -64,16 +64,18 @@ def stoker_mount(store: SlowStore, scratch: Path, cache_size: int, engine: str =
 
 
 @contextmanager
-def mounted(store: Store, home: Path, source: str, options: list[str]) -> Iterator[StokerMount]:
+def mounted(
+    store: Store, home: Path, source: str, options: list[str], variables: dict[str, str] | None = None
+) -> Iterator[StokerMount]:
     path, cache, log = home / "mount", home / "cache", home / "log"
     path.mkdir()
     started = time.monotonic()
-    process = start_stoker(store, ["mount", source, str(path), *options], log)
+    process = start_stoker(store, ["mount", source, str(path), *options], log, variables)
     # A call on an unanswered mount has no time-out of its own; it returns once the mount's processes are dead.
-    watchdog = threading.Timer(_LIFETIME, kill_group, [process])
+    watchdog = threading.Timer(LIFETIME, kill_group, [process])
     try:
         watchdog.start()
-        while not _is_mounted(path):
+        while not is_mounted(path):
             if process.poll() is not None:
                 raise RunFailed(f"stoker mount failed: {last_line(log.read_text())}")
             if time.monotonic() > started + _START_TIMEOUT:
@@ -83,20 +85,26 @@ def mounted(store: Store, home: Path, source: str, options: list[str]) -> Iterat
     finally:
         watchdog.cancel()
         stop_stoker(process)
-        if _is_mounted(path):
-            output_of([*(["umount", "-l"] if os.geteuid() == 0 else ["fusermount3", "-uz"]), str(path)])
+        unmount(path)
 
 
-def _is_mounted(path: Path) -> bool:
+def unmount(path: Path) -> None:
+    if is_mounted(path):
+        output_of([*(["umount", "-l"] if os.geteuid() == 0 else ["fusermount3", "-uz"]), str(path)])
+
+
+def is_mounted(path: Path) -> bool:
     return any(entry.path == path for entry in mount_table())
 
 
-def start_stoker(store: Store, arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
+def start_stoker(
+    store: Store, arguments: list[str], log: Path, variables: dict[str, str] | None = None
+) -> subprocess.Popen[bytes]:
     with log.open("wb") as output:
         # In a session of its own, Ctrl-C reaches it only through us, after its readers have gone.
         return subprocess.Popen(
             [*_STOKER, *arguments],
-            env=store.environment(),
+            env=store.environment() | (variables or {}),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

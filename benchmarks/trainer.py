@@ -46,8 +46,12 @@ def train(
     loaders: int = LOADERS,
     after_epoch: Callable[[Epoch], object] = lambda _: None,
     announce: bool = False,
+    at_most: int | None = None,
 ) -> list[Epoch]:
-    """The clock starts once the loaders are up, and stands still during `after_epoch`."""
+    """The clock starts once the loaders are up, and stands still during `after_epoch`.
+
+    With `at_most`, all files are listed, only that many are read, and the times of reading are scaled up to all.
+    """
     results = []
     with _started_loaders(samples, expected, loaders) as pipes:
         started = time.monotonic()
@@ -55,11 +59,15 @@ def train(
         listing_seconds = time.monotonic() - started
         if not len(names) == len(set(names)) == expected.count:
             raise RunFailed(f"the listing has {len(names)} files, {len(set(names))} distinct, not {expected.count}")
+        if at_most and at_most < len(names):
+            names = random.Random(0).sample(names, at_most)
+        scale = expected.count / len(names)
         for seed in range(epochs):
             random.Random(seed).shuffle(names)
             indices = range(len(names))
             busy_seconds = _run_epoch(names, PrefetchSampler(indices, names) if announce else indices, pipes)
-            results.append(Epoch(time.monotonic() - started, busy_seconds, listing_seconds))
+            seconds = listing_seconds + scale * (time.monotonic() - started - listing_seconds)
+            results.append(Epoch(seconds, scale * busy_seconds, listing_seconds))
             after_epoch(results[-1])
             started, listing_seconds = time.monotonic(), 0.0
     return results

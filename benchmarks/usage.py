@@ -72,6 +72,10 @@ def cpu_seconds_by_role(roles: dict[int, str]) -> dict[str, float]:
     return seconds
 
 
+def cpu_seconds(root: int) -> float:
+    return cpu_seconds_by_role({root: ""})[""]
+
+
 def memory_by_role(peak: PeakMemory, roles: dict[int, str]) -> Counter[str]:
     sizes = Counter[str]()
     for pid, role in _roles_by_process(_processes(), roles).items():

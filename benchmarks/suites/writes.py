@@ -2,7 +2,6 @@
 
 import os
 import random
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,15 +10,14 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
-from benchmarks.failure import RunFailed
 from benchmarks.machine import scratch_folder
-from benchmarks.minio import BUCKET, MinIO, minio, program
+from benchmarks.minio import BUCKET, MinIO, minio
 from benchmarks.options import Options
-from benchmarks.programs import output_of
+from benchmarks.other_mounts import other_mount
+from benchmarks.programs import output_of, program
 from benchmarks.report import Figure, Result, Row, Target
-from benchmarks.stoker_mount import StokerMount, cache_size_for, mounted, stop_stoker
+from benchmarks.stoker_mount import StokerMount, cache_size_for, mounted
 from benchmarks.usage import peak_memory
-from benchmarks.workers import wait_until
 from stoker.api.quantities import MIB, format_size
 
 _PIECE = 16 * MIB
@@ -118,14 +116,8 @@ def _stoker(options: Options, store: MinIO, *more: str) -> Iterator[StokerMount]
 
 @contextmanager
 def _s3fs(store: MinIO) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=store.home) as folder:
-        command = ["s3fs", BUCKET, folder, "-f", "-o", f"url={store.endpoint},use_path_request_style"]
-        quiet = subprocess.DEVNULL
-        process = subprocess.Popen(command, env=store.environment(), stdout=quiet, stderr=quiet, start_new_session=True)
-        try:
-            wait_until(lambda: process.poll() is not None or os.path.ismount(folder), "s3fs-fuse")
-            if process.poll() is not None:
-                raise RunFailed("s3fs-fuse did not mount")
-            yield Path(folder)
-        finally:
-            stop_stoker(process)
+    with tempfile.TemporaryDirectory(dir=store.home) as home:
+        path = Path(home, "mount")
+        command = ["s3fs", BUCKET, str(path), "-f", "-o", f"url={store.endpoint},use_path_request_style"]
+        with other_mount(command, path, store.environment()):
+            yield path

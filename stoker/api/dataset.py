@@ -75,6 +75,9 @@ class Cache(Model):
     """When space is short, Datasets with a lower number give way first."""
     eviction: Literal["Epoch", "LRU"] = "Epoch"
     """For data larger than the cache: Epoch keeps what it has, and LRU what was read last."""
+    fetch: Literal["Blocks", "Ranges"] | None = None
+    """What a cold read of a large file fetches. Blocks, the default, is 4Mi, and is kept. Ranges is only the bytes
+    asked for, until a third of the block has been: for a few columns or records out of much data."""
     ttl: Minutes | None = None
     """Empty the cache this long after its last use, such as 12h or 7d; at least 1m."""
 

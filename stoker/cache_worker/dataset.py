@@ -13,6 +13,7 @@ from stoker.api.objects import File, LeftOut
 from stoker.cache_worker.activity import Books
 from stoker.cache_worker.filling.filler import Filler
 from stoker.cache_worker.filling.lanes import Lanes
+from stoker.cache_worker.filling.ranges import Ranges
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.filling.streams import Streams
 from stoker.cache_worker.pacing import paced
@@ -104,14 +105,15 @@ class Dataset:
         self.desks.configure(config)
         space.policy.priority, space.policy.lru = config.cache.priority, config.cache.eviction == "LRU"
         space.quota = math.ceil(config.cache.quota * share.fraction)
+        self.filler.ranges = (self.filler.ranges or Ranges()) if config.cache.fetch == "Ranges" else None
         self.live.valid_seconds = (config.refresh or LIVE_REFRESH) / 2
         if config.preload == "Never":
             self._first_read.stop()
         for mount in list(self.mounts):
             if not self.is_named(mount.asked_for):
                 mount.dismiss()
-            elif mount.names is self.live and old.refresh != config.refresh:
-                mount.dismiss()  # it comes back at once, and is told how long names are valid now
+            elif (mount.names is self.live and old.refresh != config.refresh) or old.cache.fetch != config.cache.fetch:
+                mount.dismiss()  # it comes back at once, and is told of the new setting
         self.series.settle()
         owners = [(member.name, member.weight) for member in share.roster.placement.owners]
         self._configure_jobs(again=owners != self._owners or old.cache.replicas != config.cache.replicas)

@@ -18,7 +18,7 @@ from stoker.cache_worker.preloading.window import Window
 from stoker.cache_worker.preloading.windows import Windows
 from stoker.cache_worker.snapshots.live import LiveNames
 from stoker.cache_worker.snapshots.snapshot import Snapshot
-from stoker.cache_worker.tiers.payload import FilePart, in_memory
+from stoker.cache_worker.tiers.payload import Bytes, FilePart, in_memory
 from stoker.catalog.names import prefix_of
 from stoker.protocol import attributes
 from stoker.protocol import worker_messages as messages
@@ -90,6 +90,7 @@ class Session:
                 return await self._fetch(message)
             case messages.Reading():
                 file = await self._reading(message)
+                self.dataset.streams.reading(file, message.block)
                 self.dataset.cache.find(file, message.block)  # counts as a use
                 self.dataset.streams.want(file, message.block)
             case messages.Opened(ids, closed, tally):
@@ -144,7 +145,8 @@ class Session:
         _check_protocol(protocol)
         self._enter()
         self._has_server = True
-        return messages.Serving(self.names.id, self.names.valid_seconds if isinstance(self.names, LiveNames) else None)
+        valid_seconds = self.names.valid_seconds if isinstance(self.names, LiveNames) else None
+        return messages.Serving(self.names.id, valid_seconds, bool(self.dataset.filler.ranges))
 
     def _enter(self) -> None:
         if self._find_dataset(self.asked_for) is not self.dataset:
@@ -161,16 +163,24 @@ class Session:
         if request.block >= block_count(file.stored.size):
             raise BadInput(f"{request.path} has no block {request.block}")
         self._windows.reading(file)
-        self.dataset.streams.reading(file, request.block)
         return file
 
     async def _fetch(self, request: messages.Fetch) -> Parcel | messages.Located:
         file, block, filler = await self._reading(request), request.block, self.dataset.filler
         length, self._gate.width = block_length(file.stored.size, block), filler.processes
         books = self.dataset.books(self.asked_for)
-        books.read(books.origin(file, block), 0 if request.in_memory else length)  # that is a second try
+        within, wanted = request.span or (0, length)
+        if within + wanted > length or not wanted:
+            raise BadInput(f"block {block} of {request.path} has no such bytes")
         try:
             # What one mount asks beyond the worker's whole budget waits here, and not in front of other mounts.
+            if request.span:
+                async with self._gate.passage(Urgency.DEMAND, wanted):
+                    if data := await filler.alone(file, block, within, wanted):
+                        books.read("source", wanted)
+                        return Parcel(messages.Alone(), [self._loans.lend(await in_memory(Bytes(data)), wanted)])
+            self.dataset.streams.reading(file, block)
+            books.read(books.origin(file, block), 0 if request.in_memory else length)  # that is a second try
             async with self._gate.passage(Urgency.DEMAND, length):
                 if request.in_memory:
                     copy = await self._copy_in_memory(file, block)

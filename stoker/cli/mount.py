@@ -14,6 +14,7 @@ from stoker.api.quantities import parse_duration
 from stoker.cli.own_worker import (
     CacheDir,
     CacheSize,
+    Fetch,
     Live,
     Metrics,
     OwnWorker,
@@ -21,6 +22,7 @@ from stoker.cli.own_worker import (
     Processes,
     Refresh,
     Source,
+    Unit,
     Writable,
     resolved,
     shown_snapshot,
@@ -65,6 +67,7 @@ def mount(
     worker: Annotated[
         Path | None, typer.Option(help="The socket of a `stoker worker`. SOURCE is then one of its datasets.")
     ] = None,
+    fetch: Fetch = Unit.blocks,
     metrics: Metrics = None,
 ) -> None:
     """Show SOURCE as a folder, until interrupted."""
@@ -85,15 +88,22 @@ def mount(
         engine.value, allow_other, passthrough, drain_seconds, resend, parse_duration(deadline), metrics or ""
     )
     if worker:
-        if cache_dir or cache_size or processes or refresh or write_back or metrics or not preload:
-            raise BadInput(
-                "with --worker, cache, processes, refresh, write-back, preload and metrics are set in the worker's file"
-            )
+        if (
+            cache_dir
+            or cache_size
+            or processes
+            or refresh
+            or write_back
+            or metrics
+            or fetch is Unit.ranges
+            or not preload
+        ):
+            raise BadInput("with --worker, the options for caching, fetching and metrics are set in the worker's file")
         local = LocalMount(
             resolved(worker), Attach(dataset=source.strip(), snapshot=shown, mount=mount_id), target, options
         )
     else:
-        own = OwnWorker(source, shown, cache_dir, cache_size, processes, refresh, preload, writable, write_back)
+        own = OwnWorker(source, shown, cache_dir, cache_size, processes, refresh, preload, writable, fetch, write_back)
         config = own.config()
         _check_apart(target, Path(config.runtime.tiers[0].path), own.folder)
         local = LocalMount(

@@ -1,5 +1,6 @@
 """The options of the commands that run a worker for one source, and its configuration."""
 
+import enum
 import hashlib
 import os
 import secrets
@@ -16,6 +17,7 @@ from stoker.protocol.config import (
     MAX_PROCESSES,
     MIN_REFRESH,
     MIN_TIER_SIZE,
+    CacheConfig,
     DatasetConfig,
     RuntimeConfig,
     TierConfig,
@@ -23,6 +25,13 @@ from stoker.protocol.config import (
 )
 from stoker.protocol.worker_messages import LIVE
 
+
+class Unit(enum.StrEnum):
+    blocks = "blocks"
+    ranges = "ranges"
+
+
+Fetch = Annotated[Unit, typer.Option(help="What a cold read of a large file fetches: 4Mi, or only its own bytes.")]
 Source = Annotated[str, typer.Argument(help="s3://, gs://, oss://, az://, hdfs://, https:// or a folder.")]
 CacheDir = Annotated[
     Path | None, typer.Option(help="Where the cache is kept. [default: a folder per source in ~/.cache/stoker]")
@@ -48,6 +57,7 @@ class OwnWorker(NamedTuple):
     refresh: str | None
     preload: bool
     writable: bool
+    fetch: Unit
     write_back: bool = False
 
     @property
@@ -62,7 +72,8 @@ class OwnWorker(NamedTuple):
             raise BadInput(f"the cache directory {cache} is inside the source: choose another with --cache-dir")
         tier = TierConfig(path=str(cache), size=_size("10Gi" if self.cache_size is None else self.cache_size))
         runtime = RuntimeConfig(tiers=(tier,), processes=self.processes or 2, keep_unlisted=True)
-        return WorkerConfig(runtime=runtime, datasets=(replace(dataset, write_back=self.write_back),))
+        policy = CacheConfig(fetch="Ranges" if self.fetch is Unit.ranges else "Blocks")
+        return WorkerConfig(runtime=runtime, datasets=(replace(dataset, write_back=self.write_back, cache=policy),))
 
 
 def shown_snapshot(snapshot: str | None, live: bool) -> str:

@@ -36,6 +36,7 @@ def serve(
     live: own_worker.Live = False,
     refresh: own_worker.Refresh = None,
     writable: own_worker.Writable = False,
+    fetch: own_worker.Fetch = own_worker.Unit.blocks,
     metrics: own_worker.Metrics = None,
 ) -> None:
     """Show SOURCE as a bucket to S3 clients and stoker://, until interrupted.
@@ -45,7 +46,8 @@ def serve(
     if writable and refresh:
         raise BadInput("a --writable bucket always shows the present: leave out --refresh")
     shown = own_worker.shown_snapshot(None, live or writable)
-    config = own_worker.OwnWorker(source, shown, cache_dir, cache_size, processes, refresh, preload, writable).config()
+    own = own_worker.OwnWorker(source, shown, cache_dir, cache_size, processes, refresh, preload, writable, fetch)
+    config = own.config()
     dataset = config.datasets[0].name
     bucket = _named_after(dataset) if name is None else checked_name(name.strip(), "bucket's name")
     key_id, secret = (os.environ.get(variable, "").strip() for variable in (KEY_VARIABLE, SECRET_VARIABLE))

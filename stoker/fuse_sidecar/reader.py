@@ -54,11 +54,7 @@ class Reader:
 
     async def piece(self, block: int) -> Piece:
         """Where a block's bytes are, once they are somewhere."""
-        if self.whole:
-            return Piece(self.whole, block * BLOCK_SIZE)
-        if self._sparse and block in self._sparse_blocks:
-            return Piece(self._sparse[1], block * BLOCK_SIZE)
-        if piece := self._blocks.get(block) or self._find(block):
+        if piece := self._at_hand(block):
             return piece
         if block not in self._fetching:
             self._fetching[block] = asyncio.ensure_future(self._fetch(block))
@@ -66,7 +62,10 @@ class Reader:
         return await asyncio.shield(self._fetching[block])
 
     async def _read_block(self, block: int, within: int, count: int) -> bytes | bytearray:
-        piece = await self.piece(block)
+        piece = self._at_hand(block)
+        if not piece and self._worker.fetches_ranges and block not in self._fetching:
+            piece = await self._ask(block, False, (within, count))
+        piece = piece or await self.piece(block)
         if block not in self._fetched and isinstance(piece.file, CacheFile):
             self._meter.read_bytes[piece.file.directory] += count
         for _ in range(_TRIES):
@@ -75,6 +74,13 @@ class Reader:
             except OSError:  # the cache disk is failing, or the worker has taken back a block in memory
                 piece = await self._ask(block, in_memory=True) or piece
         raise StokerError("the block that the worker handed over cannot be read")
+
+    def _at_hand(self, block: int) -> Piece | None:
+        if self.whole:
+            return Piece(self.whole, block * BLOCK_SIZE)
+        if self._sparse and block in self._sparse_blocks:
+            return Piece(self._sparse[1], block * BLOCK_SIZE)
+        return self._blocks.get(block) or self._find(block)
 
     def _find(self, block: int) -> Piece | None:
         node = self._node
@@ -95,10 +101,12 @@ class Reader:
                 return piece
         raise StokerError("the worker did not hand over the block")
 
-    async def _ask(self, block: int, in_memory: bool) -> Piece | None:
+    async def _ask(self, block: int, in_memory: bool, span: tuple[int, int] | None = None) -> Piece | None:
         node = self._node
         self._fetched.add(block)
-        reply = await self._worker.call(messages.Fetch(node.path, node.id, block, in_memory))
+        reply = await self._worker.call(messages.Fetch(node.path, node.id, block, in_memory, span))
+        if span and isinstance(reply.message, messages.Alone):
+            return Piece(reply.descriptors[0], -span[0])  # good for this one read
         if not isinstance(located := reply.message, messages.Located):
             return self._keep(block, Piece(reply.descriptors[0], 0))
         if self._sparse and self._sparse[0] == located.name:

@@ -26,6 +26,7 @@ class WorkerLink:
         self._lost_at = time.monotonic()
         self.connection = b""
         """Differs for each connection, even of another server."""
+        self.fetches_ranges = False
 
     async def stay_connected(self, handler: Handler, on_connect: Callable[[messages.Serving], None]) -> None:
         while True:
@@ -39,6 +40,7 @@ class WorkerLink:
                 await asyncio.sleep(RETRY_SECONDS if isinstance(error, Unavailable) else 1)
                 continue
             on_connect(serving)
+            self.fetches_ranges = serving.fetches_ranges
             self._channel, self.connection = channel, os.urandom(8)
             self._connected.set_result(None)
             self._connected = asyncio.get_running_loop().create_future()

@@ -128,6 +128,7 @@ def dataset_config(dataset: Manifest, spec: DatasetSpec, credentials: list[dict[
             quota=cache.quota or 0,
             priority=cache.priority,
             eviction=cache.eviction,
+            fetch=cache.fetch or "Blocks",
             ttl=parse_duration(cache.ttl) if cache.ttl else 0.0,
         ),
     )

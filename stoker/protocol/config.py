@@ -76,12 +76,15 @@ class Member(_Part, frozen=True, kw_only=True):
     """Its share in proportion to the others'. A client has 0."""
 
 
-class CacheConfig(_Part, frozen=True, kw_only=True):
+class CacheConfig(_Part, frozen=True, kw_only=True, omit_defaults=True):
+    """Without its defaults, so that a worker of an earlier release takes it unless a newer field is in use."""
+
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
     quota: Annotated[int, Meta(ge=0)] = 0
     """Bytes over all owners, each of which enforces its share; 0 for none."""
     priority: int = 0
     eviction: Literal["Epoch", "LRU"] = "Epoch"
+    fetch: Literal["Blocks", "Ranges"] = "Blocks"
     ttl: Annotated[float, Meta(ge=0)] = 0
     """Seconds after the last use on any node at which the cache is emptied; 0 for never."""
 

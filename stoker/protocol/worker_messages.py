@@ -80,6 +80,8 @@ class Serving(Message, frozen=True):
     snapshot: str
     valid_seconds: float | None = None
     """How long the kernel may keep a name; None for ever."""
+    fetches_ranges: bool = False
+    """Whether a `Fetch` should say which bytes are wanted."""
 
 
 class Sealed(Message, frozen=True):
@@ -115,6 +117,8 @@ class Fetch(Message, frozen=True):
     id: ObjectId
     block: Index
     in_memory: bool = False
+    span: tuple[Index, Index] | None = None
+    """Where in the block the wanted bytes start, and how many. The answer may then be `Alone`."""
 
 
 class Located(Message, frozen=True):
@@ -125,6 +129,10 @@ class Located(Message, frozen=True):
 
 class InMemory(Message, frozen=True):
     """Comes with a descriptor that holds the block."""
+
+
+class Alone(Message, frozen=True):
+    """Comes with a descriptor that holds only the span."""
 
 
 class Reading(Message, frozen=True):
@@ -207,6 +215,7 @@ FromWorker = (
     | Listing
     | Located
     | InMemory
+    | Alone
     | Evicted
     | Follow
     | Status

@@ -1,11 +1,13 @@
 """Running `stoker serve` as a user would, and its clients."""
 
 import os
+import shutil
 import subprocess
 import urllib.request
 
 import boto3
 import fsspec
+import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 from prometheus_client.parser import text_string_to_metric_families
@@ -90,6 +92,8 @@ class Served:
         return [each["Key"] for page in pages for each in page.get("Contents", [])]
 
     def rclone(self, *arguments):
+        if not shutil.which("rclone"):
+            pytest.skip("rclone is not installed")
         remote = {
             "TYPE": "s3",
             "PROVIDER": "Other",

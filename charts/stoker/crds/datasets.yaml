@@ -187,6 +187,14 @@ spec:
                     - Epoch
                     - LRU
                     type: string
+                  fetch:
+                    enum:
+                    - Blocks
+                    - Ranges
+                    type: string
+                    description: 'What a cold read of a large file fetches. Blocks, the default, is 4Mi, and is
+                      kept. Ranges is only the bytes asked for, until a third of the block has been: for a few columns
+                      or records out of much data.'
                   ttl:
                     maxLength: 32
                     type: string

@@ -42,6 +42,7 @@ class _Cache(_Written, kw_only=True):
     quota: int | str = 0
     priority: int = 0
     eviction: Literal["Epoch", "LRU"] = "Epoch"
+    fetch: Literal["Blocks", "Ranges"] = "Blocks"
     ttl: str = "0s"
 
 

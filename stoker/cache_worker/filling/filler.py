@@ -14,6 +14,7 @@ from stoker.api.errors import AccessDenied, StokerError, VersionGone
 from stoker.api.objects import File
 from stoker.cache_worker.filling.gate import Gate, Urgency
 from stoker.cache_worker.filling.lanes import Lanes
+from stoker.cache_worker.filling.ranges import Ranges
 from stoker.cache_worker.filling.replication import Replication
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.peers.share import Share
@@ -21,7 +22,7 @@ from stoker.cache_worker.single_flight import SingleFlight
 from stoker.cache_worker.tiers.cache import Cache
 from stoker.cache_worker.tiers.eviction import Standing
 from stoker.cache_worker.tiers.payload import FilePart, Payload, in_memory
-from stoker.protocol.cache_files import block_length, block_name
+from stoker.protocol.cache_files import BLOCK_SIZE, block_length, block_name
 from stoker.protocol.channel import Disconnected
 from stoker.protocol.config import Member
 from stoker.protocol.descriptor import Descriptor
@@ -44,6 +45,8 @@ class Filler:
         self.fetches = self.fetched_bytes = self.peer_bytes = 0
         self.problem: StokerError | None = None
         """Set while the store refuses the credentials."""
+        self.ranges: Ranges | None = None
+        """If the Dataset asks for them."""
         self._link = link
         self._lanes = lanes
         self._copying: SingleFlight[Found | None] = SingleFlight()
@@ -65,6 +68,22 @@ class Filler:
         if gather and isinstance(found, Located) and found.name == block_name(file.id, block):
             return await self._gather(file, block) or found
         return found
+
+    async def alone(self, file: File, block: int, within: int, length: int) -> bytes | None:
+        """Just these bytes of a block, from the source. None if the block is cached somewhere, or is to be."""
+        if not self.ranges or file.stored.size <= BLOCK_SIZE or (file.id, block) in self._owning:
+            return None
+        await self.cache.loaded()
+        if self.cache.find(file, block) or not self.ranges.is_alone(file.id, file.stored.size, block, within, length):
+            return None
+        if (owners := self.share.route(file, block)) and await self._copy(owners, file, block, Urgency.DEMAND, False):
+            return None
+
+        async def read() -> bytes:
+            return await (await self._link.get()).read(file.stored, block * BLOCK_SIZE + within, length)
+
+        async with self._lanes.source_gate.passage(Urgency.DEMAND, length, self.uid):
+            return await self._from_source(read, length)
 
     async def before_the_ledger(self, file: File, block: int) -> Descriptor | None:
         """A large cache takes a while to load, and no reader waits for that. Otherwise None."""
@@ -150,6 +169,9 @@ class Filler:
 
     async def _download(self, file: File, block: int, urgency: Urgency) -> Payload:
         read = functools.partial(self._lanes.read_source, self.uid, self._link, file.stored, block, urgency)
+        return await self._from_source(read, block_length(file.stored.size, block))
+
+    async def _from_source(self, read: Callable[[], Awaitable[T]], length: int) -> T:
         try:
             payload = await self._link.repeat_if_replaced(read)
         except AccessDenied as error:
@@ -157,7 +179,7 @@ class Filler:
             raise
         self.problem = None
         self.fetches += 1
-        self.fetched_bytes += block_length(file.stored.size, block)
+        self.fetched_bytes += length
         return payload
 
     async def _store(self, file: File, block: int, payload: Payload, urgency: Urgency, owned: bool) -> Found:

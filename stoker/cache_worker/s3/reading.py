@@ -10,7 +10,7 @@ from stoker.api.objects import File
 from stoker.cache_worker.s3.call import Call
 from stoker.cache_worker.s3.documents import S3Error
 from stoker.cache_worker.s3.sending import Sender
-from stoker.cache_worker.tiers.payload import FilePart
+from stoker.cache_worker.tiers.payload import Bytes, FilePart, in_memory
 from stoker.protocol.cache_files import BLOCK_SIZE, block_length
 from stoker.sources.answers import http_time
 from stoker.sources.store import SECOND
@@ -65,19 +65,24 @@ async def parts(call: Call, file: File, start: int, end: int) -> AsyncIterator[F
         yield FilePart(whole, start, end - start)
         return
     for block in range(first := start // BLOCK_SIZE, last + 1):
-        origin = books.origin(file, block)
-        if is_miss := origin in ("peer", "source"):
-            snapshot = dataset.series.snapshots.get(call.snapshot, dataset.series.current)
-            dataset.note_miss(snapshot, file, block_length(file.stored.size, block))
+        origin, (within, length) = books.origin(file, block), _span(block, start, end)
+        is_miss = origin in ("peer", "source")
         if block == first:
             books.activity.misses += is_miss
             books.activity.hits += not is_miss
-        dataset.streams.reading(file, block)
-        for ahead in range(block + 1, min(block + _AHEAD, last) + 1):
-            dataset.streams.want(file, ahead)
         with call.waiting("data"):
-            part = _cut(await dataset.filler.part(file, block), block, start, end)
-        books.read(origin, part.length)
+            if data := await dataset.filler.alone(file, block, within, length):
+                origin, part = "source", FilePart(await in_memory(Bytes(data)), 0, length)
+            else:
+                if is_miss:
+                    snapshot = dataset.series.snapshots.get(call.snapshot, dataset.series.current)
+                    dataset.note_miss(snapshot, file, block_length(file.stored.size, block))
+                dataset.streams.reading(file, block)
+                for ahead in range(block + 1, min(block + _AHEAD, last) + 1):
+                    dataset.streams.want(file, ahead)
+                found = await dataset.filler.part(file, block)
+                part = FilePart(found.file, found.offset + within, length)
+        books.read(origin, length)
         yield part
 
 
@@ -114,9 +119,10 @@ async def _past_the_cache(call: Call, file: File, start: int, end: int) -> Async
     for block in range(start // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1):
         with call.waiting("data"):
             fetched = await call.dataset.filler.past_the_cache(file, block)
-        yield _cut(FilePart(fetched, 0, block_length(file.stored.size, block)), block, start, end)
+        yield FilePart(fetched, *_span(block, start, end))
 
 
-def _cut(part: FilePart, block: int, start: int, end: int) -> FilePart:
-    skipped = max(start - block * BLOCK_SIZE, 0)
-    return FilePart(part.file, part.offset + skipped, min(part.length, end - block * BLOCK_SIZE) - skipped)
+def _span(block: int, start: int, end: int) -> tuple[int, int]:
+    """Where in a block the range's bytes begin, and how many they are."""
+    within = max(start - block * BLOCK_SIZE, 0)
+    return within, min(end - block * BLOCK_SIZE, BLOCK_SIZE) - within

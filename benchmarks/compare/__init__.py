@@ -1,0 +1,1 @@
+"""Stoker beside the alternatives, one workload to a module."""
