@@ -51,6 +51,8 @@ def run_columns(options: Options) -> Result:
         def measure(turn: Turn) -> dict[str, Figure]:
             paths = turn.paths()
             cold = _cold(turn, needed, lambda: data.count / time_readers(_read_columns, paths)[0])
+            if turn.who != S3FS:
+                read_sequentially(paths)
             rates = [time_readers(_read_columns, paths * 4)[0] for _ in range(0 if turn.who == S3FS else _WARM_PASSES)]
             turn.check(paths[:1])
             return cold | ({"warm": Figure(median(rates) * needed / data.count / MIB, "MiB/s")} if rates else {})

@@ -9,6 +9,7 @@ import msgspec
 
 from stoker.api.errors import AccessDenied, NotFound, StokerError, Unavailable
 from stoker.api.objects import StoredObject
+from stoker.sources.block_client import Reply
 from stoker.sources.store import SECOND, gone
 
 T = TypeVar("T")
@@ -37,10 +38,10 @@ def http_time(text: str | None) -> int:
     return mktime_tz(parsed) * SECOND if parsed else 0
 
 
-def etag(response: aiohttp.ClientResponse) -> str:
-    if "ETag" not in response.headers:  # a proxy's own page, say, which tells nothing about the object
+def etag(response: aiohttp.ClientResponse | Reply) -> str:
+    if "etag" not in response.headers:  # a proxy's own page, say, which tells nothing about the object
         raise Unavailable(_WRONG_ANSWER)
-    return response.headers["ETag"].strip('"')
+    return response.headers["etag"].strip('"')
 
 
 def describe(key: str, head: aiohttp.ClientResponse) -> StoredObject:
@@ -79,13 +80,17 @@ def parse_xml(body: bytes, tag: str) -> ElementTree.Element:
 async def read_range(response: aiohttp.ClientResponse, stored: StoredObject, offset: int, length: int) -> bytes:
     """The wanted bytes out of a 200 or 206 answer whose version the caller has checked."""
     if response.status == 206:
-        span, _, size = response.headers.get("Content-Range", "").partition("/")
-        if size.isdecimal() and int(size) != stored.size:
-            raise gone(stored)
-        if span != f"bytes {offset}-{offset + length - 1}":
-            raise Unavailable(f"the store sent the wrong range of {stored.key!r}")
+        check_range(response.headers.get("Content-Range", ""), stored, offset, length)
         return await read_span(response, stored.key, 0, length, length)
     return await read_span(response, stored.key, offset, length, stored.size)
+
+
+def check_range(content_range: str, stored: StoredObject, offset: int, length: int) -> None:
+    span, _, size = content_range.partition("/")
+    if size.isdecimal() and int(size) != stored.size:
+        raise gone(stored)
+    if span != f"bytes {offset}-{offset + length - 1}":
+        raise Unavailable(f"the store sent the wrong range of {stored.key!r}")
 
 
 async def read_span(response: aiohttp.ClientResponse, key: str, skip: int, length: int, expected: int) -> bytes:

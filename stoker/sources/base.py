@@ -56,7 +56,7 @@ class Source(ABC):
         """Whether listing the parent would show this prefix."""
 
     @abstractmethod
-    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes | bytearray:
         """Exactly these bytes of exactly this version, or `VersionGone`. The range lies inside the object."""
 
     @abstractmethod

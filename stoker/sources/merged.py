@@ -80,7 +80,7 @@ class MergedSource(Source):
             return await part.source.is_dir(prefix.removeprefix(part.prefix))
         return any(part.prefix.startswith(prefix) for part in self._parts)
 
-    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes | bytearray:
         part = self._part_of(stored.key)
         if not part or not stored.version.startswith(part.tag):
             raise VersionGone(f"{stored.key!r} was listed in a source that the dataset no longer has")

@@ -102,7 +102,7 @@ class RootedSource(Source):
                 return False
             raise
 
-    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes | bytearray:
         if not (0 <= offset <= offset + length <= stored.size and self._may_exist(stored.key)):
             raise BadInput(f"{self.identity}: {stored.key!r} has no {length} bytes at offset {offset}")
         if not length:

@@ -1,4 +1,4 @@
-"""S3 and its dialects, over plain aiohttp: this is the hot path, and an SDK call costs several times the CPU."""
+"""S3 and its dialects, over plain HTTP: this is the hot path, and an SDK call costs several times the CPU."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -11,8 +11,9 @@ from aiohttp import ClientResponse
 from stoker.api.errors import AccessDenied, StokerError, Unavailable
 from stoker.api.objects import StoredObject
 from stoker.sources import s3_xml
-from stoker.sources.answers import describe, etag, read_document, read_range, status_failure
+from stoker.sources.answers import check_range, describe, etag, read_document, read_range, status_failure
 from stoker.sources.base import Page
+from stoker.sources.block_client import Reply
 from stoker.sources.s3_profiles import REGION, Profile, oss_profile, s3_profile
 from stoker.sources.settings import Settings
 from stoker.sources.sigv4 import Keys, sign
@@ -91,7 +92,7 @@ class S3Store(Store):
         except _NoSuchKey:
             return None
 
-    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes:
+    async def read(self, stored: StoredObject, offset: int, length: int) -> bytes | bytearray:
         async def receive(response: ClientResponse) -> bytes:
             if etag(response) != stored.version:  # not every store honours If-Match
                 raise _NoSuchKey
@@ -101,13 +102,32 @@ class S3Store(Store):
             raise StokerError(f"the store gives no ETag for {stored.key!r}, so a read could mix versions")
         headers = {"if-match": f'"{stored.version}"', **range_header(stored, offset, length)}
         try:
-            return await self._call("GET", stored.key, {}, headers, receive)
+            block = await self._read_block(stored, offset, length, headers)
+            return block or await self._call("GET", stored.key, {}, headers, receive)
         except _NoSuchKey:
             version_id = await self._older_version(stored)
         try:
             return await self._call("GET", stored.key, {"versionId": version_id}, headers, receive)
         except (_NoSuchKey, AccessDenied):
             raise gone(stored) from None
+
+    async def _read_block(
+        self, stored: StoredObject, offset: int, length: int, headers: dict[str, str]
+    ) -> bytearray | None:
+        if not (client := self._transport.block_client(self._origin)):
+            return None
+        keys, region, path = await self._profile.supply.get(), self._region, f"{self._path}/{quote(stored.key)}"
+        signed = sign(keys, region, self._service, "GET", self._host, path, "") if keys else {}
+        if not (reply := await client.get(path, headers | signed, length)):
+            return None
+        if reply.status not in (200, 206):
+            raise await self._refusal("GET", stored.key, keys, region, reply)
+        self._was_admitted = True
+        if etag(reply) != stored.version:
+            raise _NoSuchKey
+        if reply.status == 206 or length != stored.size:
+            check_range(reply.headers.get("content-range", ""), stored, offset, length)
+        return reply.body
 
     async def _older_version(self, stored: StoredObject) -> str:
         params = {"versions": "", "encoding-type": "url", "prefix": stored.key, "max-keys": "100"}
@@ -154,24 +174,28 @@ class S3Store(Store):
             if response.status in (200, 204, 206):
                 self._was_admitted = True
                 return await receive(response)
-            code, home = s3_xml.parse_error(await read_document(response))
-        status = response.status
-        code = code or response.headers.get("x-minio-error-code", "")
-        home = response.headers.get("x-amz-bucket-region", home)
+            named = {name.lower(): value for name, value in response.headers.items()}
+            reply = Reply(response.status, named, bytearray(await read_document(response)))
+        raise await self._refusal(method, key, keys, region, reply)
+
+    async def _refusal(self, method: str, key: str, keys: Keys | None, region: str, reply: Reply) -> Exception:
+        status, (code, home) = reply.status, s3_xml.parse_error(bytes(reply.body))
+        code = code or reply.headers.get("x-minio-error-code", "")
+        home = reply.headers.get("x-amz-bucket-region", home)
         if status in (301, 307, 400) and home != region and REGION.fullmatch(home):
             self._move_to(home)
-            raise Unavailable(f"the bucket is in region {home}, not {region}")
+            return Unavailable(f"the bucket is in region {home}, not {region}")
         if code in _IMPOSSIBLE_NAME or code == "NoSuchKey" or (key and status in (412, 416)):
-            raise _NoSuchKey
+            return _NoSuchKey()
         if key and status == 404 and code != "NoSuchBucket":
-            raise _NoSuchKey
+            return _NoSuchKey()
         # An answer to HEAD has no body to tell expired keys from other refusals.
         suspect = code in _EXPIRED or code in _BAD_KEYS or (method == "HEAD" and status in (400, 403))
         if suspect and await self._profile.supply.renew(keys):
-            raise Unavailable(f"the store refused the credentials ({code or status})")
+            return Unavailable(f"the store refused the credentials ({code or status})")
         if method == "HEAD" and status == 400 and keys:
             await self.list_page(Query(key, limit=1))  # whose refusal has a body
-        raise self._failure(status, code, keys)
+        return self._failure(status, code, keys)
 
     def _failure(self, status: int, code: str, keys: Keys | None) -> StokerError:
         if code in ("NoSuchBucket", "InvalidBucketName"):

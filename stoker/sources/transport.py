@@ -16,6 +16,7 @@ from yarl import URL
 
 from stoker.api.errors import AccessDenied, BadInput, StokerError, Unavailable
 from stoker.api.objects import StoredObject
+from stoker.sources.block_client import BlockClient
 from stoker.sources.settings import Settings
 
 CONNECT_TIMEOUT = 5.0
@@ -49,6 +50,7 @@ class Transport:
         self._ca_file = ca_file or None
         self._ca_text = settings.credentials.get("ca.crt")
         self._session: aiohttp.ClientSession | None = None
+        self._block_clients: dict[str, BlockClient | None] = {}
         self._proxies: dict[str | None, str | None] = {}
 
     @property
@@ -56,9 +58,7 @@ class Transport:
         """Made at first use, since it belongs to the running loop."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0, ssl=self._tls(), socket_factory=None if self._trusted else _guarded_socket
-                ),
+                connector=aiohttp.TCPConnector(limit=0, ssl=self._tls(), socket_factory=self._new_socket),
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
                 headers={"Accept-Encoding": "identity", "User-Agent": "stoker"},
                 cookie_jar=aiohttp.DummyCookieJar(),
@@ -68,6 +68,24 @@ class Transport:
                 middlewares=[self._only_allowed_hosts] if self._hosts else [],
             )
         return self._session
+
+    def block_client(self, origin: str) -> BlockClient | None:
+        """None where there is a proxy to speak to, or a refusal to word."""
+        if origin not in self._block_clients:
+            url, client = URL(origin), None
+            if not self.proxy(url) and (not self._hosts or self._hosts.allow(url.scheme, url.raw_host or "", url.port)):
+                tls = self._tls() if url.scheme == "https" else None
+                context = ssl.create_default_context() if tls is True else tls or None
+                client = BlockClient(url, context, self._new_socket, CONNECT_TIMEOUT, SILENCE_TIMEOUT)
+            self._block_clients[origin] = client
+        return self._block_clients[origin]
+
+    def _new_socket(self, address: Any) -> socket.socket:
+        # Checked when connecting, so that neither a DNS name nor a redirect gets around it.
+        family, kind, protocol, _, (host, *_) = address
+        if not self._trusted and is_node_service(host):
+            raise AccessDenied(f"{host} is reserved for the node's own services")
+        return socket.socket(family, kind, protocol)
 
     async def _only_allowed_hosts(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -111,6 +129,8 @@ class Transport:
             raise network_failure(error, target.host_port_subcomponent or "") from None
 
     async def close(self) -> None:
+        for client in filter(None, self._block_clients.values()):
+            client.close()
         if self._session is not None:
             await self._session.close()
 
@@ -120,14 +140,6 @@ def is_node_service(address: str) -> bool:
     ip = ipaddress.ip_address(address)
     ip = getattr(ip, "ipv4_mapped", None) or ip
     return ip.is_link_local or str(ip) in _METADATA_SERVICES
-
-
-def _guarded_socket(address: Any) -> socket.socket:
-    # Checked when connecting, so that neither a DNS name nor a redirect gets around it.
-    family, kind, protocol, _, (host, *_) = address
-    if is_node_service(host):
-        raise AccessDenied(f"{host} is reserved for the node's own services")
-    return socket.socket(family, kind, protocol)
 
 
 def network_failure(error: BaseException, host: str) -> StokerError:

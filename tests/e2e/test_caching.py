@@ -223,3 +223,14 @@ def test_a_reader_goes_ahead_of_a_preload_which_stops_with_its_command(mount, s3
     s3.heal()
     until(lambda: folder.status()["fetches"] == 97)
     assert s3.count("GET") == 97
+
+
+def test_with_ranges_a_cold_read_fetches_only_its_bytes_and_a_scan_still_fills_the_cache(mount, s3, engine):
+    ((key, content),) = fill(s3, 1, 13 * MIB).items()
+    folder = mount(*engine, "--fetch", "ranges")
+    with (folder.path / key).open("rb") as file:
+        for at in (5 * MIB, 9 * MIB + 4096, MIB):
+            assert os.pread(file.fileno(), 100, at) == content[at : at + 100]
+    assert (s3.count("GET"), folder.status()["fetchedBytes"]) == (3, 3 * 4096)
+    assert (folder.path / key).read_bytes() == content
+    until(lambda: folder.status()["cachedFiles"] == 1)

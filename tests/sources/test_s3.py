@@ -186,8 +186,11 @@ async def test_a_private_ca_must_be_given(connect, tmp_path, monkeypatch):
         with pytest.raises(StokerError, match=r"bad TLS certificate at s3.stores.test.*self.signed"):
             await connect(s3.config())
         await connect(s3.config(trusted=True))
-        await connect(s3.config(credentials={**s3.credentials, "ca.crt": ca.read_text()}))
+        source = await connect(s3.config(credentials={**s3.credentials, "ca.crt": ca.read_text()}))
         assert s3.count() == 2
+        s3.put("a", large := bytes(range(251)) * 9000)
+        stored = await source.stat("a")
+        assert [await source.read(stored, at, 2_000_000) for at in (0, 7)] == [large[:2_000_000], large[7:2_000_007]]
 
 
 @pytest.mark.parametrize(

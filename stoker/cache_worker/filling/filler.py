@@ -69,7 +69,7 @@ class Filler:
             return await self._gather(file, block) or found
         return found
 
-    async def alone(self, file: File, block: int, within: int, length: int) -> bytes | None:
+    async def alone(self, file: File, block: int, within: int, length: int) -> bytes | bytearray | None:
         """Just these bytes of a block, from the source. None if the block is cached somewhere, or is to be."""
         if not self.ranges or file.stored.size <= BLOCK_SIZE or (file.id, block) in self._owning:
             return None
@@ -79,7 +79,7 @@ class Filler:
         if (owners := self.share.route(file, block)) and await self._copy(owners, file, block, Urgency.DEMAND, False):
             return None
 
-        async def read() -> bytes:
+        async def read() -> bytes | bytearray:
             return await (await self._link.get()).read(file.stored, block * BLOCK_SIZE + within, length)
 
         async with self._lanes.source_gate.passage(Urgency.DEMAND, length, self.uid):

@@ -6,11 +6,13 @@ from typing import NamedTuple, Protocol
 
 from crc32c import crc32c
 
-from stoker.api.quantities import KIB
+from stoker.api.quantities import KIB, MIB
 from stoker.protocol import stamps
 from stoker.protocol.descriptor import Descriptor
 
 WORTH_A_THREAD = 512 * KIB
+_PIECE = MIB
+"""Of one write. The page cache takes a block faster in these than all at once."""
 
 
 class Payload(Protocol):
@@ -19,7 +21,7 @@ class Payload(Protocol):
 
 
 class Bytes(NamedTuple):
-    data: bytes | memoryview
+    data: bytes | bytearray | memoryview
 
     async def write(self, file: Descriptor, offset: int) -> int:
         if len(self.data) < WORTH_A_THREAD:
@@ -63,13 +65,13 @@ class FilePart(NamedTuple):
         return data
 
 
-def write_all(file: Descriptor, data: bytes | memoryview, offset: int) -> None:
+def write_all(file: Descriptor, data: bytes | bytearray | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
-        rest = rest[os.pwrite(file.fd, rest, offset + len(data) - len(rest)) :]
+        rest = rest[os.pwrite(file.fd, rest[:_PIECE], offset + len(data) - len(rest)) :]
 
 
-def _write_and_sum(file: Descriptor, data: bytes | memoryview, offset: int) -> int:
+def _write_and_sum(file: Descriptor, data: bytes | bytearray | memoryview, offset: int) -> int:
     write_all(file, data, offset)
     return crc32c(data)
 

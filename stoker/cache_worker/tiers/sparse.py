@@ -5,6 +5,7 @@ fetched; and then each block's CRC32C. Its name is never used twice: a reader th
 hole there instead.
 """
 
+import asyncio
 import os
 import secrets
 from array import array
@@ -24,6 +25,8 @@ class SparseFile:
     def __init__(self, name: str, size: int, tail: bytes) -> None:
         self.name = name
         self.size = size
+        self._turn = asyncio.Lock()
+        """The kernel lets one thread write to a file, and the others would spin."""
         marks = self._marks = bytearray(tail[: block_count(size)])
         self._crcs = array("I", tail[block_count(size) :])
         self.missing = sum(block_length(size, block) for block, mark in enumerate(marks) if not mark)
@@ -56,7 +59,8 @@ class SparseFile:
 
     async def write(self, directory: str, block: int, payload: Payload) -> None:
         file = Descriptor(os.open(f"{directory}/{self.name}", os.O_WRONLY))
-        crc = await payload.write(file, block * BLOCK_SIZE)
+        async with self._turn:
+            crc = await payload.write(file, block * BLOCK_SIZE)
         if not self._marks[block]:  # else the file may be finished, and have no marks any more
             self._crcs[block] = crc
             write_all(file, self._crcs[block : block + 1].tobytes(), self.size + len(self._marks) + 4 * block)
