@@ -22,7 +22,7 @@ COPY --from=requirements /pyfuse3.txt /
 RUN /opt/stoker/bin/pip wheel -q --no-cache-dir --no-deps --wheel-dir /wheels -r /pyfuse3.txt
 
 FROM toolchain AS code
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md LICENSE /src/
 COPY stoker /src/stoker
 RUN /opt/stoker/bin/pip install -q --no-cache-dir --no-index --no-deps --no-build-isolation --no-compile \
       --no-warn-script-location --root /code /src \

@@ -41,8 +41,9 @@ chaos: .venv/installed ## Run faults at random under verifying loads, as in `mak
 chaos-cluster: .venv/installed ## The same with the faults of Kubernetes, on the cluster of `make e2e`
 	STOKER_CHAOS_TIME='$(TIME)' STOKER_CHAOS_SEED='$(SEED)' scripts/e2e.sh cluster -s -k every_fault
 
-crds: .venv/installed ## Write the chart's CRDs from the models in stoker/api
+crds: .venv/installed ## Write the chart's CRDs and the resource reference from the models in stoker/api
 	$(VENV)/python -m stoker.api.crds charts/stoker/crds
+	$(VENV)/python -m stoker.api.reference > docs/reference.md
 
 e2e: .venv/installed ## Run tests/cluster on three Kubernetes nodes in Linux namespaces; needs root; ARGS go to pytest
 	scripts/e2e.sh cluster $(ARGS)

@@ -34,6 +34,7 @@ from stoker.cache_worker.writing.keeping import Keeping
 from stoker.cache_worker.writing.sending import Buffers
 from stoker.cache_worker.writing.setting import Setting
 from stoker.cache_worker.writing.staging import Staging
+from stoker.protocol.cache_files import BLOCK_SIZE
 from stoker.protocol.config import LIVE_REFRESH, DatasetConfig
 from stoker.protocol.process import spawn
 from stoker.protocol.status import DatasetStatus, Problem
@@ -155,7 +156,9 @@ class Dataset:
         return snapshot
 
     def note_miss(self, snapshot: Snapshot | None, file: File, length: int) -> None:
-        if snapshot and self.config.preload == "OnFirstRead":
+        # A short last block, with a table's footer, is soon read whole; that shows no wish for the rest.
+        is_footer = self.filler.ranges and length < BLOCK_SIZE < file.stored.size
+        if snapshot and self.config.preload == "OnFirstRead" and not is_footer:
             self._first_read.note_miss(snapshot, file.id, length)
 
     def note_use(self) -> None:

@@ -8,6 +8,7 @@ from stoker.api.cache_runtime import CacheRuntime
 from stoker.api.crds import DEFINITIONS, render_crd, render_files
 from stoker.api.dataset import Dataset
 from stoker.api.errors import BadInput
+from stoker.api.reference import render_page
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/stoker"
@@ -22,6 +23,10 @@ def fields(schema, path=""):
 def test_the_charts_crds_are_current():
     committed = {file.name: file.read_text() for file in (CHART / "crds").iterdir()}
     assert committed == render_files(), "run `make crds`"
+
+
+def test_the_resource_reference_is_current():
+    assert (ROOT / "docs/reference.md").read_text() == render_page(), "run `make crds`"
 
 
 def test_the_chart_names_this_version_of_the_image():

@@ -1,5 +1,6 @@
 """The examples of jobs. Kubeflow's controllers do not run here, so their pods are made as they would make them."""
 
+import json
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.cluster import manifests
 from tests.cluster.kubectl import ROOT, eventually, new_namespace
 from tests.cluster.manifests import digests, example
+from tests.libraries.python import PYTHON, pictures
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +96,27 @@ def test_the_model_server_serves_a_new_model_without_a_restart(jobs, upload):
     eventually(it_is_served)
 
 
+def test_the_resnet_job_trains(upload, tmp_path):
+    """The tests' image has no PyTorch, so the pod borrows this machine's."""
+    if not (packages := next(PYTHON.parents[1].glob("lib/python3.11/site-packages"), None)):
+        pytest.skip("needs the libraries of `make test-libraries`, for Python 3.11")
+    upload("pictures", {f"train/{path}": content for path, content in pictures(tmp_path).items()})
+    (job,) = example("resnet/job.yaml")
+    pod = runnable(job["spec"]["template"])["spec"]
+    pod["volumes"].append({"name": "libraries", "hostPath": {"path": str(packages), "type": "Directory"}})
+    (container,) = pod["containers"]
+    container["volumeMounts"].append({"name": "libraries", "mountPath": "/libraries", "readOnly": True})
+    container["command"] += ["--epochs=2", "--batch=8", "--size=48", "--loaders=1"]
+    container.update(env=[{"name": "PYTHONPATH", "value": "/libraries"}], resources={})
+    with new_namespace(security="privileged") as team:
+        team.kubectl("create", "configmap", "resnet", "--from-file", str(ROOT / "examples/resnet/train.py"))
+        team.apply(manifests.secret(), manifests.dataset(source={"uri": "s3://ml-data/pictures"}), job)
+        team.await_status("job", "resnet", succeeded=1)
+        lines = team.kubectl("logs", "job/resnet").splitlines()
+    assert [len(json.loads(line)["losses"]) for line in lines if line.startswith("{")] == [4, 4]
+
+
 def test_every_example_is_used_by_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests/cluster").glob("*.py"))
-    assert [path.name for path in (ROOT / "examples").iterdir() if f'"{path.name}"' not in tests] == []
+    names = [path.relative_to(ROOT / "examples") for path in (ROOT / "examples").rglob("*.yaml")]
+    assert [name for name in names if f'"{name}"' not in tests] == []

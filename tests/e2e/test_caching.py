@@ -234,3 +234,13 @@ def test_with_ranges_a_cold_read_fetches_only_its_bytes_and_a_scan_still_fills_t
     assert (s3.count("GET"), folder.status()["fetchedBytes"]) == (3, 3 * 4096)
     assert (folder.path / key).read_bytes() == content
     until(lambda: folder.status()["cachedFiles"] == 1)
+
+
+def test_with_ranges_reading_footers_sets_off_no_preload(mount, s3):
+    files = fill(s3, 6, 4 * MIB + 4096)
+    folder = mount("--fetch", "ranges")
+    folder.sealed()
+    for key, content in files.items():
+        with (folder.path / key).open("rb") as file:
+            assert os.pread(file.fileno(), 4096, 4 * MIB) == content[4 * MIB :]
+    assert (folder.status()["preloading"], s3.count("GET")) == (False, 6)

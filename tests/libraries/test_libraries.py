@@ -1,25 +1,14 @@
 """Real ML libraries save through one mount of a real MinIO, and load through another that shares nothing with it."""
 
-import os
-import subprocess
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.e2e.mounts import Mount
 from tests.e2e.serving import Served
+from tests.libraries.python import pictures, run_offline
 from tests.stores.minio import MinIO
-
-PYTHON = Path(__file__).parents[2] / ".venv-libraries/bin/python"
-
-
-def run_offline(home, *command, env=None):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(home / "hub")}
-    done = subprocess.run(
-        [PYTHON, *command], env=os.environ | offline | (env or {}), capture_output=True, text=True, timeout=280
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.timeout(600)
@@ -45,3 +34,27 @@ def test_with_no_mount(tmp_path):
         own_hub = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": served.url, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         run_offline(tmp_path, Path(__file__).with_name("no_mount.py"), env=served.env | own_hub)
         assert "table/3.parquet" in minio.contents()
+
+
+@pytest.mark.timeout(600)
+def test_the_resnet_example_has_the_same_losses_from_a_mount_as_from_a_local_copy(tmp_path):
+    def losses(folder):
+        script, options = Path(__file__).parents[2] / "examples/resnet/train.py", "--batch 8 --size 48 --loaders 2"
+        lines = run_offline(tmp_path, script, folder, *options.split(), "--device", "cpu").splitlines()
+        epochs = [json.loads(line) for line in lines]
+        assert all(0 < each["waitingShare"] < 1 for each in epochs)
+        return [loss for each in epochs for loss in each["losses"]]
+
+    files = pictures(tmp_path / "local")
+    with MinIO(tmp_path) as minio:
+        for key, content in files.items():
+            minio.put(key, content)
+        (tmp_path / "mounted").mkdir()
+        mount = Mount(tmp_path / "mounted", minio.uri(), env=minio.env).wait_until_served()
+        try:
+            found = losses(mount.path)
+            assert mount.status()["fetches"] == len(files)
+        finally:
+            mount.close()
+    assert found == losses(tmp_path / "local")
+    assert len(set(found)) == 12
