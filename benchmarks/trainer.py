@@ -65,16 +65,18 @@ def train(
         for seed in range(epochs):
             random.Random(seed).shuffle(names)
             indices = range(len(names))
-            busy_seconds = _run_epoch(names, PrefetchSampler(indices, names) if announce else indices, pipes)
-            seconds = listing_seconds + scale * (time.monotonic() - started - listing_seconds)
+            busy_seconds, opening = _run_epoch(names, PrefetchSampler(indices, names) if announce else indices, pipes)
+            once = listing_seconds + min(opening, BATCH_SECONDS)  # the wait for a quick first batch does not recur
+            seconds = once + scale * (time.monotonic() - started - once)
             results.append(Epoch(seconds, scale * busy_seconds, listing_seconds))
             after_epoch(results[-1])
             started, listing_seconds = time.monotonic(), 0.0
     return results
 
 
-def _run_epoch(names: list[str], sampler: Iterable[int], pipes: Sequence[Connection]) -> float:
-    indices = iter(sampler)
+def _run_epoch(names: list[str], sampler: Iterable[int], pipes: Sequence[Connection]) -> tuple[float, float]:
+    """How long the accelerator was busy, and how long it waited for the first batch."""
+    indices, started, opening = iter(sampler), time.monotonic(), 0.0
     sent: deque[tuple[Connection, list[str]]] = deque()
 
     def send_next(pipe: Connection) -> None:
@@ -88,12 +90,13 @@ def _run_epoch(names: list[str], sampler: Iterable[int], pipes: Sequence[Connect
     while sent:
         pipe, batch = sent.popleft()
         _wait_for(pipe)
+        opening = opening or time.monotonic() - started
         send_next(pipe)
         # Oversleeping counts as idle time, so a starved processor cannot flatter the result.
         step = BATCH_SECONDS * len(batch) / BATCH_FILES
         time.sleep(step)
         busy_seconds += step
-    return busy_seconds
+    return busy_seconds, opening
 
 
 def _wait_for(pipe: Connection) -> None:

@@ -6,17 +6,18 @@ from statistics import median
 
 import pyarrow.parquet
 
-from benchmarks.compare.contenders import LOCAL, PEERS, RANGES, S3FS, STOKER
+from benchmarks.compare.contenders import LOCAL, NO_PASSTHROUGH, PEERS, RANGES, S3FS, S3FS_CACHED, STOKER
 from benchmarks.compare.contest import Turn, against, bounded, contest
 from benchmarks.generated import Collection
 from benchmarks.machine import scratch_folder
 from benchmarks.options import Options
 from benchmarks.parquet import COLUMNS, NARROW, narrow_bytes, parquet_files
-from benchmarks.readers import READERS, read_at_random, read_sequentially, time_readers
+from benchmarks.readers import READERS, Reader, read_at_random, read_sequentially, time_readers
 from benchmarks.report import Figure, Result, Standings, Target
 from stoker.api.quantities import KIB, MIB, format_size
 
 _FETCHED = "cold: fetched, of needed"
+_UNADVISED = "warm, pre_buffer=False"
 _WARM_PASSES = 5
 _NAMES = [LOCAL, STOKER, RANGES, *PEERS]
 
@@ -51,13 +52,20 @@ def run_columns(options: Options) -> Result:
         def measure(turn: Turn) -> dict[str, Figure]:
             paths = turn.paths()
             cold = _cold(turn, needed, lambda: data.count / time_readers(_read_columns, paths)[0])
-            if turn.who != S3FS:
-                read_sequentially(paths)
-            rates = [time_readers(_read_columns, paths * 4)[0] for _ in range(0 if turn.who == S3FS else _WARM_PASSES)]
-            turn.check(paths[:1])
-            return cold | ({"warm": Figure(median(rates) * needed / data.count / MIB, "MiB/s")} if rates else {})
+            if turn.who == S3FS:
+                return cold
 
-        standings = contest(options, data, _NAMES, measure, options.trials)
+            def warm(reader: Reader) -> Figure:
+                # s3fs-fuse asks the store on every open, so a few files give its rate.
+                chosen = paths[:READERS] if turn.who == S3FS_CACHED else paths * 4
+                rate = median(time_readers(reader, chosen)[0] for _ in range(_WARM_PASSES))
+                return Figure(rate * needed / data.count / MIB, "MiB/s")
+
+            read_sequentially(paths)
+            turn.check(paths[:1])
+            return cold | {"warm": warm(_read_columns), _UNADVISED: warm(partial(_read_columns, pre_buffer=False))}
+
+        standings = contest(options, data, [*_NAMES[:3], NO_PASSTHROUGH, *PEERS], measure, options.trials)
     method = (
         f"{READERS} readers with pyarrow take {len(NARROW)} of {COLUMNS} columns from {data.count} Parquet files of "
         f"{format_size(data.size or 0)}, each with 8 row groups."
@@ -65,9 +73,9 @@ def run_columns(options: Options) -> Result:
     return _result("columns", method, standings)
 
 
-def _read_columns(paths: list[str]) -> int:
+def _read_columns(paths: list[str], pre_buffer: bool = True) -> int:
     for path in paths:
-        pyarrow.parquet.ParquetFile(path).read(NARROW, use_threads=False)
+        pyarrow.parquet.ParquetFile(path, pre_buffer=pre_buffer).read(NARROW, use_threads=False)
     return len(paths)
 
 

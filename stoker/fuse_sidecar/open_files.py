@@ -5,9 +5,11 @@ the node or the worker evicts the file, and never while a handle uses it.
 """
 
 import asyncio
+import errno
 import os
 from collections.abc import Iterable
 
+from stoker.api.errors import Refusal
 from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.handles import Handles
 from stoker.fuse_sidecar.keeper_link import KeeperLink
@@ -56,7 +58,11 @@ class OpenFiles:
 
     async def read(self, handle: int, offset: int, length: int) -> bytes | bytearray:
         node_id = self._handles.node_of(handle)
-        if node_id not in self._readers:  # it was opened under an earlier server
+        if node_id not in self._readers:
+            if self._handles.open_nodes[node_id].backing_id:
+                # POSIX_FADV_WILLNEED, as pyarrow sends it, for pages that no passthrough read would ever look at.
+                raise Refusal(errno.EOPNOTSUPP)
+            # It was opened under an earlier server.
             self._readers[node_id] = Reader(self._nodes[node_id], self._worker, self._cache, self._meter, None)
         return await self._readers[node_id].read(offset, length)
 

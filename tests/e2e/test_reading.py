@@ -219,3 +219,13 @@ def test_a_file_opened_cold_and_then_warm_keeps_one_io_mode(mount, s3):
         assert folder.status()["passthroughOpens"] == 0
     until(lambda: (folder / "large").read_bytes() == content and folder.status()["passthroughOpens"])
     assert folder.status()["passthrough"]
+
+
+def test_advice_to_read_ahead_changes_no_bytes(mount, s3, engine):
+    ((key, content),) = fill(s3, 1, 3 * MIB).items()
+    folder = mount(*engine)
+    for _ in range(2):
+        with (folder.path / key).open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            assert file.read() == content == mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:]
+            assert os.fstat(file.fileno()).st_size == len(content)

@@ -55,7 +55,8 @@ class ThisNode:
     async def load(self, file: File, block: int) -> bool:
         if not isinstance(await self._filler.get(file, block, Urgency.PRELOAD), Located):
             return False
-        if self._filler.share.owns_whole(file):
+        copy = next(self._filler.cache.copies(file, block), None)
+        if self._filler.share.owns_whole(file) and not (copy and copy.standing is Standing.KEPT):
             await self._filler.keep(file, block)
         return True
 
