@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -16,6 +17,7 @@ from benchmarks.programs import CHECKOUT
 TINY = "--files 60 --epochs 2 --loaders 2 --small-files 20 --large-files 2 --large-size 5Mi --random-reads 100"
 TINY += " --order-files 150 --cache-files 300 --model-size 9Mi --peer-size 9Mi --written-files 5"
 TINY += " --objects 3000 --many-objects 3000 --huge-size 1Ti --handles 5 --members 10 --blocks 20000"
+TINY += " --trials 1 --peer-files 20 --cold-reads 4 --parquet-files 2 --parquet-size 5Mi"
 
 pytestmark = pytest.mark.timeout(300)
 needs_fuse = pytest.mark.skipif(not os.access("/dev/fuse", os.R_OK | os.W_OK), reason="this machine lacks /dev/fuse")
@@ -190,3 +192,26 @@ def test_the_benchmarks_of_scale_measure_every_row(scratch, name, count):
     rows = benchmark(scratch, name, rounds=1)
     assert len(rows) == count
     assert all(row["measured"]["value"] > 0 for label, row in rows.items() if "a tenth" not in label)
+
+
+@needs_fuse
+@pytest.mark.skipif(not all(map(shutil.which, ("rclone", "s3fs"))), reason="needs rclone and s3fs")
+@pytest.mark.parametrize("name", ["training", "records", "random", "columns", "small", "weights", "preload", "tree"])
+def test_a_comparison_is_judged_and_charted(scratch, name):
+    """Every contender runs once, on the shortest work."""
+    out, chosen = scratch.parent / "out", [] if name == "records" else ["--only", "Stoker"]
+    chosen += ["--only", "rclone copy, then local"] * (name in ("weights", "preload"))
+    code, output, errors = run(scratch, "benchmarks", name, *TINY.split(), *chosen, "--out", str(out))
+    assert (code, errors) == (0, "")
+    assert "| met |" in output or "| **missed** |" in output
+    assert f"]({name}.svg)" in (out / "results.md").read_text()
+    labels = {each.text for each in ElementTree.parse(out / f"{name}.svg").iter()}
+    assert labels >= {"Stoker", *["s3fs-fuse", "s3fs-fuse with its cache", "rclone mount, full cache"] * (not chosen)}
+
+
+@needs_fuse
+@pytest.mark.skipif(not all(map(shutil.which, ("minio", "rclone"))), reason="needs minio and rclone")
+@pytest.mark.parametrize("name", ["endpoint", "arrow", "metrics"])
+def test_the_benchmarks_without_a_mount_and_of_metrics_have_both_sides(scratch, name):
+    first, _ = benchmark(scratch, name, rounds=1).values()
+    assert min(sides(first)) > 0

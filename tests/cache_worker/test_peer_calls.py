@@ -8,7 +8,7 @@ from stoker.api.errors import PeerDown, Unavailable, VersionGone
 from stoker.cache_worker.peers import wire
 from stoker.cache_worker.peers.client import PeerClient
 from stoker.cache_worker.peers.server import PeerServer
-from stoker.protocol.addresses import listen
+from stoker.protocol.addresses import listen, split_address
 from stoker.protocol.channel import Parcel
 from stoker.protocol.config import Member
 from stoker.protocol.descriptor import Descriptor
@@ -55,7 +55,7 @@ async def relayed(member, change):
                 writer.write(change(piece))
 
     async def relay(reader, writer):
-        their_reader, their_writer = await asyncio.open_connection(*wire.split_address(member.address))
+        their_reader, their_writer = await asyncio.open_connection(*split_address(member.address))
         await asyncio.gather(copy(reader, their_writer), copy(their_reader, writer))
 
     server = await asyncio.start_server(relay, "127.0.0.1")

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.mounts import MIB, data, needs_6_9, needs_root
+from tests.e2e.mounts import MIB, data, fill, needs_6_9, needs_root
 from tests.polling import until
 from tests.stores.minio import MinIO
 
