@@ -1,10 +1,8 @@
 """The file of `stoker preload --order`: one path a line."""
 
-import codecs
-import contextlib
 import functools
 import os
-import sys
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from stoker.client.order import Locator
 from stoker.protocol.attributes import SEPARATOR
 
 _MAX_LINE = 16_384
+_NOT_TEXT = re.compile(r"[\0\udc80-\udcff]")
 
 
 def read_order(file: Path, folder: Path) -> tuple[bytes, list[bytes]]:
@@ -49,17 +48,16 @@ def read_order(file: Path, folder: Path) -> tuple[bytes, list[bytes]]:
 
 def _lines(file: Path, name: str) -> Iterator[tuple[int, str]]:
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if str(file) == "-" else file.expanduser().open("rb") as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE), b""), 1):
-                yield number, _decoded(line, f"{name}, line {number}")
+        with open(0 if str(file) == "-" else file.expanduser(), encoding="utf-8", errors="surrogateescape") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(_MAX_LINE), ""), 1):
+                yield number, _checked(line, f"{name}, line {number}")
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from None
 
 
-def _decoded(line: bytes, where: str) -> str:
+def _checked(line: str, where: str) -> str:
     if len(line) == _MAX_LINE:
         raise BadInput(f"{where} is too long for a path: write one path a line")
-    with contextlib.suppress(UnicodeDecodeError):
-        if b"\0" not in line:
-            return line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r").decode()
-    raise BadInput(f"{where} is not UTF-8 text")
+    if _NOT_TEXT.search(line):
+        raise BadInput(f"{where} is not UTF-8 text")
+    return line.removeprefix("\ufeff").removesuffix("\n")

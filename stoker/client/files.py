@@ -1,8 +1,9 @@
 """The files that `stoker://` opens. One that is open for reading stays with its version, or fails with ESTALE."""
 
 import contextlib
+import os
 from collections.abc import Awaitable, Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from fsspec.spec import AbstractBufferedFile
 
@@ -36,6 +37,14 @@ class StokerFile(AbstractBufferedFile):  # type: ignore[misc]
         if mode == "ab":
             with contextlib.suppress(FileNotFoundError), fs.open(path, "rb") as old:
                 self._copy_from(old)
+
+    def read(self, length: int | None = -1) -> bytes:
+        """A large read passes by the read-ahead, which would copy it."""
+        if self.mode != "rb" or self.closed or self.cache.name != "readahead" or (length or 0) < self.blocksize:
+            return cast(bytes, super().read(length))
+        data = self._fetch_range(self.tell(), self.tell() + (length or 0))
+        self.seek(len(data), os.SEEK_CUR)
+        return data
 
     def commit(self) -> None:
         try:

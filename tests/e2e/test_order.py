@@ -259,7 +259,7 @@ def test_an_order_file_may_be_untidy(mount, s3, tmp_path):
         s3.put(key, b"x")
     folder = mount("--no-preload")
     (tmp_path / "link").symlink_to(folder / "a")
-    text = f"\ufeffa/1\r\n\r\n  \n./a/2\n  a/3\t\n{folder / 'a/4'}\n{tmp_path}/link/5\n spaced \r\né"
+    text = f"\ufeffa/1\r\n\r\n  \n./a/2\r  a/3\t\n{folder / 'a/4'}\n{tmp_path}/link/5\n spaced \r\né"
     with running(*STOKER, "preload", folder.path, "--order", "-") as command:
         assert command.communicate(text, timeout=30)[0] == "7 files were fetched in order\n"
     assert [s3.count("GET", key) for key in wanted] == [1] * s3.count("GET")

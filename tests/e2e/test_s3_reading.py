@@ -177,29 +177,33 @@ def test_clients_that_stop_reading_or_talk_nonsense_hold_up_no_other(served):
         each.close()
 
 
-def test_a_cache_smaller_than_the_file_a_replaced_object_and_a_killed_worker(s3, tmp_path):
-    content = data(1, 21 * MIB)
-    for key in ("big", "replaced"):
-        s3.put(key, content)
+def test_a_cache_smaller_than_the_file_and_a_killed_worker(s3, tmp_path):
+    s3.put("big", content := data(1, 21 * MIB))
     with Served(tmp_path, s3.uri(), "--cache-size", "12Mi", "--no-preload", env=s3.env) as served:
-        served.expected_logs += ["was replaced or deleted", "starting it again"]
-        assert served.keys() == ["big", "replaced"]
+        served.expected_logs += ["starting it again"]
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(served.get, ["big"] * 3)) == [content] * 3
         assert scrape(served.metrics_port)("stoker_evictions_total")
 
+        with served.fs.open("data/big") as file:
+            first = file.read(MIB)
+            pid = served.process.pid
+            os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
+            assert first + file.read(7) + file.read(5 * MIB) + file.read(99 * MIB) == content
+            assert (file.read(MIB), file.tell()) == (b"", len(content))
+
+
+def test_a_replaced_object_is_never_mixed_with_what_is_cached_of_it(s3, tmp_path):
+    s3.put("replaced", content := data(1, 21 * MIB))
+    with Served(tmp_path, s3.uri(), "--no-preload", env=s3.env) as served:
+        served.expected_logs += ["was replaced or deleted"]
+        assert served.keys() == ["replaced"]
         assert served.get("replaced", Range="bytes=0-9") == content[:10]
         s3.put("replaced", data(2, 21 * MIB))
         with pytest.raises(BotoCoreError):  # cut short, after the block that is cached
             served.get("replaced")
         assert code_of(served.get, key="replaced", Range="bytes=-1") == "VersionGone"
         assert scrape(served.metrics_port)("stoker_errors_total") == 2
-
-        with served.fs.open("data/big") as file:
-            first = file.read(MIB)
-            pid = served.process.pid
-            os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
-            assert first + file.read() == content
 
 
 def test_without_keys_it_makes_and_prints_some(tmp_path):
