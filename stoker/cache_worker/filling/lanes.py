@@ -9,8 +9,10 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import os
 import socket
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -35,6 +37,7 @@ from stoker.protocol.process import spawn, until_first
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 0.5
+_STRAIN_SECONDS, _STRAIN_SHARE = 0.5, 0.7
 
 
 async def read_peer(client: PeerClient, member: Member, request: Get) -> Bytes | Absent:
@@ -102,6 +105,8 @@ class Lanes:
         self._busy = 0
         self._needed = asyncio.Event()
         """A worker with no peers starts no lane until there is work for one, which keeps a mount's start short."""
+        self._clocks = -math.inf, 0.0
+        """When this thread's time was last read, and what it was. The process's own start is no strain."""
         if listener:
             self._needed.set()
 
@@ -152,7 +157,7 @@ class Lanes:
         """None for this process. It has the deciding to do, which for small blocks is work enough; but a reader who
         waits is served fastest from here, where nothing queues."""
         lane = min((each for each in self._lanes if not each.channel.closed.done()), key=_busy, default=None)
-        if urgency != Urgency.DEMAND:
+        if urgency != Urgency.DEMAND and not self._needed.is_set() and (length < WORTH_A_THREAD or self._is_strained()):
             self._needed.set()
         shares = length >= WORTH_A_THREAD or urgency == Urgency.DEMAND
         if lane and shares and lane.busy > self._busy * len(self._lanes):
@@ -162,6 +167,14 @@ class Lanes:
             yield lane
         finally:
             self._count(lane, -1)
+
+    def _is_strained(self) -> bool:
+        """Large blocks are written in threads, so a lane repays its start only once receiving them fills this one."""
+        (then, used), now = self._clocks, time.monotonic()
+        if now - then < _STRAIN_SECONDS:
+            return False
+        self._clocks = now, time.thread_time()
+        return self._clocks[1] - used > _STRAIN_SHARE * (now - then)
 
     def _count(self, lane: _Lane | None, more: int) -> None:
         if lane:

@@ -1,0 +1,46 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.api.objects import StoredObject
+from stoker.cache_worker.filling import lanes
+from stoker.cache_worker.filling.gate import Urgency
+from stoker.protocol.cache_files import BLOCK_SIZE
+from stoker.protocol.config import RuntimeConfig, WorkerConfig
+
+
+class Link:
+    async def get(self):
+        return self
+
+    async def read(self, stored, offset, length):
+        return bytes(length)
+
+
+@pytest.mark.parametrize(
+    ("size", "urgency", "busy_share", "started"),
+    [
+        (1000, Urgency.DEMAND, 1.0, 0),
+        (1000, Urgency.PRELOAD, 0.1, 1),
+        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.3, 0),
+        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.9, 1),
+    ],
+)
+async def test_a_further_process_starts_only_for_work_that_repays_it(monkeypatch, size, urgency, busy_share, started):
+    children, now = [], 0
+
+    async def run_child(*arguments):
+        children.append(arguments)
+        await asyncio.Event().wait()
+
+    clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 100 + busy_share * now)
+    monkeypatch.setattr(lanes, "time", clock)
+    monkeypatch.setattr(lanes, "run_child", run_child)
+    worker = lanes.Lanes(None, None, None, "")
+    worker.configure(WorkerConfig(runtime=RuntimeConfig(tiers=(), processes=2)))
+    while (now := now + 1) < 10:
+        await worker.read_source("data", Link(), StoredObject("key", size, "1", 0), 0, urgency)
+        await asyncio.sleep(0)
+    await worker.close()
+    assert len(children) == started
