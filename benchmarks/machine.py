@@ -1,6 +1,7 @@
 """What a run needs from the machine, and what the machine is."""
 
 import ctypes
+import mmap
 import os
 import platform
 import re
@@ -66,6 +67,12 @@ def scratch_folder(needed_bytes: int) -> Iterator[Path]:
         raise RunFailed(f"{parent} has {format_size(free)} free, not {format_size(needed_bytes)}: set TMPDIR")
     with tempfile.TemporaryDirectory(prefix="stoker-benchmark-") as folder:
         yield Path(folder).resolve()
+
+
+def touch_memory(size: int) -> None:
+    """Uses free memory once. In a virtual machine the first use of a page can cost five times as much as the next."""
+    size = min(size, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE // 4)
+    mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def mount_table() -> list[MountEntry]:

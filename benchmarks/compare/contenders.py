@@ -43,13 +43,18 @@ class Place:
     path: Path
     """Of the collection."""
     cpu_seconds: Callable[[], float] = float
-    """What its processes have used so far."""
+    """What its processes have used so far. A mount's own start is counted neither here nor in `delay`."""
     delay: float = 0
-    """How long it took before anything could be read. A mount's own start is not counted."""
+    """How long it took before anything could be read."""
     preload: Callable[[], None] = lambda: None
 
 
 Contender = Callable[[SlowStore, Collection, Path], AbstractContextManager[Place]]
+
+
+def _cpu_from_now(pid: int) -> Callable[[], float]:
+    before = cpu_seconds(pid)
+    return lambda: cpu_seconds(pid) - before
 
 
 @contextmanager
@@ -83,7 +88,7 @@ def _s3fs(is_cached: bool, store: SlowStore, data: Collection, home: Path) -> It
     ]
     command = ["s3fs", BUCKET, str(home / "mount"), "-f", "-o", ",".join(options)]
     with other_mount(command, home / "mount", store.environment()) as pid:
-        yield Place(home / "mount" / data.name, partial(cpu_seconds, pid))
+        yield Place(home / "mount" / data.name, _cpu_from_now(pid))
 
 
 @contextmanager
@@ -98,7 +103,7 @@ def _rclone_mount(store: SlowStore, data: Collection, home: Path) -> Iterator[Pl
         *_RCLONE_MOUNT,
     ]
     with other_mount(command, home / "mount", rclone_environment(store.environment(), home)) as pid:
-        yield Place(home / "mount" / data.name, partial(cpu_seconds, pid))
+        yield Place(home / "mount" / data.name, _cpu_from_now(pid))
 
 
 @contextmanager
@@ -108,7 +113,7 @@ def _stoker(flags: Sequence[str], store: SlowStore, data: Collection, home: Path
         store, home, f"s3://{BUCKET}", ["--cache-dir", str(home / "cache"), "--cache-size", str(size), *flags]
     ) as mount:
         os.statvfs(mount.path)  # waits for the server
-        yield Place(mount.path / data.name, partial(cpu_seconds, mount.pid), preload=mount.preload)
+        yield Place(mount.path / data.name, _cpu_from_now(mount.pid), preload=mount.preload)
 
 
 def contenders(engine: str) -> dict[str, Contender]:

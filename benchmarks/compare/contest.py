@@ -11,7 +11,7 @@ from statistics import median
 from benchmarks.compare.contenders import LOCAL, STOKER, Place, contenders
 from benchmarks.failure import RunFailed
 from benchmarks.generated import Collection
-from benchmarks.machine import scratch_folder
+from benchmarks.machine import scratch_folder, touch_memory
 from benchmarks.options import Options
 from benchmarks.programs import output_of, program
 from benchmarks.report import Figure, Row, Standings, Target
@@ -38,21 +38,22 @@ class Turn:
 def contest(
     options: Options, data: Collection, names: Sequence[str], measure: Callable[[Turn], dict[str, Figure]], trials: int
 ) -> Standings:
-    """The medians. Every turn starts with an empty cache, on a disk that has finished the last one's writes."""
+    """The medians. Every turn starts with an empty cache, on a disk that has finished the last one's writes, and with
+    free memory that was used just now, or it would gain from whatever the last one freed."""
     for needed in ("rclone", "s3fs"):
         program(needed)
     found: dict[str, defaultdict[str, list[Figure]]] = {name: defaultdict(list) for name in names}
     chosen = [name for name in names if not options.only or name in (LOCAL, *options.only)]
-    with (
-        scratch_folder(3 * data.count * max(data.size or 200_000, 4096)) as scratch,
-        slow_store(data, delay=options.delay) as store,
-    ):
+    size = data.count * max(data.size or 200_000, 4096)
+    with scratch_folder(3 * size) as scratch, slow_store(data, delay=options.delay) as store:
         for name in chosen * trials:
             if sys.stderr.isatty():
                 print(f"{data.name}: {name}", file=sys.stderr)
             (home := scratch / "turn").mkdir()
             store.take_counts()
+            touch_memory(2 * size)  # for the one that copies as it starts
             with contenders(options.engine)[name](store, data, home) as place:
+                touch_memory(2 * size)
                 for label, figure in measure(Turn(name, place, store, data)).items():
                     found[name][label].append(figure)
             shutil.rmtree(home)
