@@ -29,7 +29,7 @@ lint: .venv/installed ## Check style, formatting, types and the direction of imp
 	$(VENV)/mypy
 	$(VENV)/lint-imports
 
-bench: .venv/installed peers ## Compare Stoker with the alternatives, in half an hour; tables and charts go to build/bench
+bench: .venv/installed peers ## Compare Stoker with the alternatives, in about an hour; tables and charts go to build/bench
 	$(VENV)/python -m benchmarks --out build/bench $(ARGS)
 
 bench-quick: .venv/installed peers ## The same at small sizes, in under five minutes
