@@ -198,7 +198,7 @@ def test_a_live_mount_follows_the_store_and_an_open_file_keeps_its_version(mount
 @pytest.mark.parametrize("size", [100, 9 * MIB])
 def test_opening_a_stale_live_name_gives_the_new_version(mount, s3, engine, size):
     s3.put("model", data(1, size))
-    folder = mount(*engine, "--live", "--refresh", "1h")
+    folder = mount(*engine, "--live", "--refresh", "8760h")  # reaches back past the machine's start
     folder.expected_log = "was replaced"
     assert os.listdir(folder.path) == ["model"]
     s3.put("model", new := data(2, size + 1))

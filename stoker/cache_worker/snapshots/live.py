@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import math
 import time
 from collections import Counter, OrderedDict
 from typing import NamedTuple
@@ -18,6 +19,8 @@ _NAMES_PER_LOOKUP = 250
 """A directory is listed once that is cheaper than the look-ups it has had: those take two requests each."""
 _MAX_FILES = 100_000
 _PAGING_SECONDS = 60
+_LONG_AGO = -math.inf
+"""Not 0: the clock starts with the machine, which may have been up for less than `refresh`."""
 
 
 class _Listing(NamedTuple):
@@ -33,7 +36,7 @@ class LiveNames:
     def __init__(self, link: SourceLink) -> None:
         self.valid_seconds = 0.0
         self._link = link
-        self._doubted = 0.0
+        self._doubted = _LONG_AGO
         self._started_ns = time.time_ns()
         self._listings: dict[str, _Listing] = {}
         self._last_read: dict[str, float] = {}
@@ -64,7 +67,7 @@ class LiveNames:
     async def list_dir(self, path: str, after: str, skip: int) -> list[Entry]:
         """Only a first page has to be fresh, or a long listing would never end."""
         prefix = prefix_of(path)
-        since = -1 if after or skip else self._oldest_valid()
+        since = _LONG_AGO if after or skip else self._oldest_valid()
         while prefix not in self._listings or self._listings[prefix].asked < since:
             await self._list(prefix)
         listing, self._last_read[prefix] = self._listings[prefix], time.monotonic()
@@ -90,7 +93,7 @@ class LiveNames:
         """The store has said that what is known of this file is out of date."""
         self._answers.pop(path, None)
         if listing := self._listings.get(split(path)[0]):
-            self._listings[split(path)[0]] = listing._replace(asked=0)
+            self._listings[split(path)[0]] = listing._replace(asked=_LONG_AGO)
 
     def doubt_everything(self) -> None:
         """Also the answers that are on their way."""
