@@ -190,7 +190,7 @@ def may(user, action, namespace):
 @pytest.mark.parametrize(
     ("account", "actions"),
     [
-        ("operator", ["list secrets", "create secrets", "list pods", "patch datasets"]),
+        ("operator", ["list secrets", "watch secrets", "delete secrets", "list pods", "patch datasets"]),
         ("webhook", ["get secrets", "patch datasets", "get pods"]),
         ("worker", ["list secrets", "get secrets", "list pods", "get datasets"]),
         ("node-plugin", ["get secrets", "list pods", "patch datasets"]),
@@ -231,14 +231,25 @@ def test_the_network_policies_open_each_port_to_the_pods_that_use_it():
         pods = STOKER.get("pods", "-l", ",".join(terms))["items"]
         return {pod["metadata"]["labels"]["app.kubernetes.io/component"] for pod in pods}
 
+    def callers(peer):
+        if "namespaceSelector" in peer:
+            return peer["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"]
+        return components(peer["podSelector"])
+
+    every = {"operator", "webhook", "worker", "node-plugin"}
     policies = [each["spec"] for each in STOKER.get("networkpolicies")["items"]]
-    assert {"operator", "webhook", "worker", "node-plugin"} in [components(each["podSelector"]) for each in policies]
+    assert every in [components(each["podSelector"]) for each in policies if "ingress" not in each]
     opened = {
-        rule["ports"][0]["port"]: (
-            components(policy["podSelector"]),
-            [components(each["podSelector"]) for each in rule.get("from", [])],
-        )
+        port["port"]: (components(policy["podSelector"]), [callers(each) for each in rule.get("from", [])])
         for policy in policies
         for rule in policy.get("ingress", [])
+        for port in rule["ports"]
     }
-    assert opened == {9400: ({"worker"}, [{"operator"}]), 9401: ({"worker"}, [{"worker"}]), 9443: ({"webhook"}, [])}
+    assert opened == {
+        9300: ({"worker"}, []),
+        9400: ({"worker"}, [{"operator"}]),
+        9401: ({"worker"}, [{"worker"}]),
+        9402: (every, ["monitoring"]),
+        9403: ({"operator"}, []),
+        9443: ({"webhook"}, []),
+    }
