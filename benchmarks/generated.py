@@ -89,6 +89,11 @@ class Collection:
         if not re.fullmatch(r"[\w-]+", self.name, re.ASCII):
             raise ValueError(f"{self.name!r}: a collection's name has only letters, digits, - and _")
 
+    @property
+    def nominal_size(self) -> int:
+        """Of one object, for setting room aside."""
+        return 200_000 if self.size is None else self.size
+
     def key(self, number: int) -> str:
         folder = f"class{number * self.folders // self.count:06d}/" if self.folders else ""
         return f"{self.name}/{folder}{number:09d}.{'bmp' if self.size is None else 'bin'}"

@@ -108,7 +108,7 @@ def _rclone_mount(store: SlowStore, data: Collection, home: Path) -> Iterator[Pl
 
 @contextmanager
 def _stoker(flags: Sequence[str], store: SlowStore, data: Collection, home: Path) -> Iterator[Place]:
-    size = cache_size_for(data.count * (data.size or 200_000)) + 4096 * data.count
+    size = cache_size_for(data.count * data.nominal_size) + 4096 * data.count
     with mounted(
         store, home, f"s3://{BUCKET}", ["--cache-dir", str(home / "cache"), "--cache-size", str(size), *flags]
     ) as mount:

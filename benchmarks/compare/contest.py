@@ -44,7 +44,7 @@ def contest(
         program(needed)
     found: dict[str, defaultdict[str, list[Figure]]] = {name: defaultdict(list) for name in names}
     chosen = [name for name in names if not options.only or name in (LOCAL, *options.only)]
-    size = data.count * max(200_000 if data.size is None else data.size, 4096)
+    size = data.count * max(data.nominal_size, 4096)
     with scratch_folder(3 * size) as scratch, slow_store(data, delay=options.delay) as store:
         for name in chosen * trials:
             if sys.stderr.isatty():
