@@ -33,6 +33,29 @@ class ReadPeer(Message, frozen=True):
     ticket: int
 
 
+class Begin(Message, frozen=True):
+    """Reads whole objects, each under its ticket. Answered by `Arrived` once most have."""
+
+    uid: str
+    reads: list[tuple[int, StoredObject]]
+
+
+class Arrived(Message, frozen=True):
+    tickets: list[int]
+
+
+class Finish(Message, frozen=True):
+    """Waits for one read of a `Begin`, and fails if that does."""
+
+    ticket: int
+
+
+class WriteFiles(Message, frozen=True):
+    """Tickets that have arrived, each with the path of a new file that gets its bytes and its stamp."""
+
+    files: list[tuple[int, str]]
+
+
 class Write(Message, frozen=True):
     """Comes with the file into which a ticket's bytes go."""
 
@@ -49,5 +72,5 @@ class Discard(Message, frozen=True):
     tickets: list[int]
 
 
-ToLane = Identify | UseSources | ReadSource | ReadPeer | Write | Discard | Reply | Extent
-FromLane = Request | Written | Absent
+ToLane = Identify | UseSources | ReadSource | ReadPeer | Begin | Finish | WriteFiles | Write | Discard | Reply | Extent
+FromLane = Request | Arrived | Written | Absent

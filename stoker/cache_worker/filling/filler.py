@@ -5,13 +5,13 @@ they already have, so two workers that disagree about the members cannot wait fo
 """
 
 import contextlib
-import functools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from stoker.api.errors import AccessDenied, StokerError, VersionGone
 from stoker.api.objects import File
+from stoker.cache_worker.filling.bulk import Bulk
 from stoker.cache_worker.filling.gate import Gate, Urgency
 from stoker.cache_worker.filling.lanes import Lanes
 from stoker.cache_worker.filling.ranges import Ranges
@@ -51,6 +51,7 @@ class Filler:
         self._lanes = lanes
         self._copying: SingleFlight[Found | None] = SingleFlight()
         self._owning: SingleFlight[Found] = SingleFlight()
+        self.bulk = Bulk(uid, cache, share.roster, link, lanes, self._owning, self._fetched)
 
     @property
     def processes(self) -> int:
@@ -168,7 +169,12 @@ class Filler:
         return None
 
     async def _download(self, file: File, block: int, urgency: Urgency) -> Payload:
-        read = functools.partial(self._lanes.read_source, self.uid, self._link, file.stored, block, urgency)
+        async def read() -> Payload:
+            if begun := self.bulk.claim(file):
+                await begun.finish()
+                return begun
+            return await self._lanes.read_source(self.uid, self._link, file.stored, block, urgency)
+
         return await self._from_source(read, block_length(file.stored.size, block))
 
     async def _from_source(self, read: Callable[[], Awaitable[T]], length: int) -> T:
@@ -177,10 +183,13 @@ class Filler:
         except AccessDenied as error:
             self.problem = error
             raise
+        self._fetched(length)
+        return payload
+
+    def _fetched(self, length: int) -> None:
         self.problem = None
         self.fetches += 1
         self.fetched_bytes += length
-        return payload
 
     async def _store(self, file: File, block: int, payload: Payload, urgency: Urgency, owned: bool) -> Found:
         # An owned block gets a file of its own unless all are owned: a spare whole file must be free to go.

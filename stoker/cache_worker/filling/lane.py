@@ -8,17 +8,22 @@ import sys
 
 import msgspec
 
+from stoker.api.errors import StokerError
+from stoker.api.objects import StoredObject
 from stoker.api.source_config import SourceConfig
 from stoker.cache_worker.allocation import tune_allocation
 from stoker.cache_worker.filling.lanes import read_peer
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.peers.client import PeerClient
 from stoker.cache_worker.peers.server import PeerServer
-from stoker.cache_worker.tiers.payload import Bytes
+from stoker.cache_worker.tiers.payload import Bytes, write_files
 from stoker.protocol import lane_messages as messages
 from stoker.protocol import process
 from stoker.protocol.channel import Channel, Message, Parcel, refuse
 from stoker.protocol.peer_messages import Absent
+
+_LOOKS, _LOOK_SECONDS = 40, 0.025
+_STRAGGLERS = 1 / 8
 
 
 class Lane:
@@ -28,6 +33,7 @@ class Lane:
         self._server = PeerServer(lambda request: self.channel.call(request.message), tls_dir)
         self._links: dict[str, SourceLink] = {}
         self._tickets: dict[int, Bytes | None] = {}
+        self._begun: dict[int, asyncio.Task[StokerError | None]] = {}
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links.values()))
@@ -42,16 +48,27 @@ class Lane:
                 if isinstance(reply := await read_peer(self._client, member, request), Absent):
                     return reply
                 self._hold(ticket, reply)
-            case messages.Write(ticket, offset):
-                payload = self._tickets[ticket]
-                assert payload
+            case messages.Begin(uid, reads):
+                return await self._begin(self._links[uid], reads)
+            case messages.Finish(ticket):
+                if failure := await self._begun[ticket]:
+                    raise failure
+            case messages.WriteFiles(files):
                 try:
-                    return messages.Written(0, await payload.write(parcel.descriptors[0], offset))
+                    await asyncio.to_thread(write_files, {path: self._held(ticket) for ticket, path in files})
+                except OSError as error:
+                    return messages.Written(error.errno or errno.EIO)
+                return messages.Written(0)
+            case messages.Write(ticket, offset):
+                try:
+                    return messages.Written(0, await self._held(ticket).write(parcel.descriptors[0], offset))
                 except OSError as error:
                     return messages.Written(error.errno or errno.EIO)
             case messages.Discard(tickets):
                 for ticket in tickets:
                     self._tickets.pop(ticket, None)
+                    if read := self._begun.pop(ticket, None):
+                        read.cancel()
             case messages.UseSources(uid) if parcel.descriptors:
                 fd = parcel.descriptors[0].fd
                 configs = msgspec.msgpack.decode(os.pread(fd, os.fstat(fd).st_size, 0), type=tuple[SourceConfig, ...])
@@ -65,6 +82,30 @@ class Lane:
             case _:
                 await refuse(parcel)
         return None
+
+    async def _begin(self, link: SourceLink, reads: list[tuple[int, StoredObject]]) -> messages.Arrived:
+        """A store's slowest answers take many times as long as the rest, so they are not waited for."""
+
+        async def read(ticket: int, stored: StoredObject) -> StokerError | None:
+            try:
+                self._tickets[ticket] = Bytes(await (await link.get()).read(stored, 0, stored.size))
+            except StokerError as error:
+                return error
+            return None
+
+        begun = {ticket: asyncio.ensure_future(read(ticket, stored)) for ticket, stored in reads}
+        self._begun |= begun
+        pending = set(begun.values())
+        for _ in range(_LOOKS):
+            _, pending = await asyncio.wait(pending, timeout=_LOOK_SECONDS)
+            if len(pending) <= len(reads) * _STRAGGLERS:
+                break
+        return messages.Arrived([ticket for ticket in begun if ticket in self._tickets])
+
+    def _held(self, ticket: int) -> Bytes:
+        payload = self._tickets[ticket]
+        assert payload
+        return payload
 
     def _hold(self, ticket: int, payload: Bytes) -> None:
         if ticket in self._tickets:  # else the caller has given up

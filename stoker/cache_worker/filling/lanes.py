@@ -7,27 +7,25 @@ a ticket until it is told which file to write it to. It has no state, so one tha
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import math
 import os
 import socket
 import time
 from collections.abc import Iterator
-
-import msgspec
+from operator import attrgetter
 
 from stoker.api.errors import PeerDown
 from stoker.api.objects import StoredObject
-from stoker.api.source_config import SourceConfig
 from stoker.cache_worker.filling.gate import Gate, Urgency
+from stoker.cache_worker.filling.lane_link import LaneLink, Ticket
 from stoker.cache_worker.filling.source_link import SourceLink
 from stoker.cache_worker.peers.client import PeerClient
 from stoker.cache_worker.peers.roster import PATIENCE_SECONDS, Roster
-from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, Bytes, Payload, write_all
+from stoker.cache_worker.tiers.payload import WORTH_A_THREAD, Bytes, Payload
 from stoker.protocol import lane_messages as messages
 from stoker.protocol.cache_files import BLOCK_SIZE, block_length
-from stoker.protocol.channel import Channel, Handler, expect
+from stoker.protocol.channel import Channel, Handler
 from stoker.protocol.children import run_child
 from stoker.protocol.config import Member, WorkerConfig
 from stoker.protocol.descriptor import Descriptor
@@ -49,45 +47,6 @@ async def read_peer(client: PeerClient, member: Member, request: Get) -> Bytes |
     return Bytes(body)
 
 
-class _Lane:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.busy = 0
-        self.sources: dict[str, tuple[SourceConfig, ...]] = {}
-        self._loop = asyncio.get_running_loop()
-        self._discarded: list[int] = []
-
-    def discard(self, ticket: int) -> None:
-        if not self._discarded and not self._loop.is_closed():
-            self._loop.call_later(0.005, self._send_discards)
-        self._discarded.append(ticket)
-
-    def _send_discards(self) -> None:
-        tickets, self._discarded = self._discarded, []
-        self.channel.notify(messages.Discard(tickets))
-
-
-def _busy(lane: _Lane) -> int:
-    return lane.busy
-
-
-class _Ticket:
-    _numbers = itertools.count()
-
-    def __init__(self, lane: _Lane) -> None:
-        self.number = next(self._numbers)
-        self._lane = lane
-
-    async def write(self, file: Descriptor, offset: int) -> int:
-        written = expect(await self._lane.channel.call(messages.Write(self.number, offset), file), messages.Written)
-        if written.errno:
-            raise OSError(written.errno, os.strerror(written.errno))
-        return written.crc32c
-
-    def __del__(self) -> None:
-        self._lane.discard(self.number)
-
-
 class Lanes:
     """A call that was with a lane when it died raises `Disconnected`, and can be repeated at once."""
 
@@ -101,7 +60,7 @@ class Lanes:
         self._tls_dir = tls_dir
         self._identity = messages.Identify("", "")
         self._keepers: list[asyncio.Task[None]] = []
-        self._lanes: list[_Lane] = []
+        self._lanes: list[LaneLink] = []
         self._busy = 0
         self._needed = asyncio.Event()
         """A worker with no peers starts no lane until there is work for one, which keeps a mount's start short."""
@@ -109,6 +68,14 @@ class Lanes:
         """When this thread's time was last read, and what it was. The process's own start is no strain."""
         if listener:
             self._needed.set()
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._lanes)
+
+    def least_busy(self) -> LaneLink | None:
+        alive = (lane for lane in self._lanes if not lane.channel.closed.done())
+        return min(alive, key=attrgetter("busy"), default=None)
 
     def configure(self, config: WorkerConfig) -> None:
         processes = self.source_gate.width = self.peer_gate.width = config.runtime.processes
@@ -132,31 +99,28 @@ class Lanes:
         self, uid: str, link: SourceLink, stored: StoredObject, block: int, urgency: Urgency
     ) -> Payload:
         source, offset, length = await link.get(), block * BLOCK_SIZE, block_length(stored.size, block)
-        with self._least_busy(length, urgency) as lane:
+        with self._sharing_out(length, urgency) as lane:
             if not lane:
                 return Bytes(await source.read(stored, offset, length))
-            if lane.sources.get(uid) is not link.configs:
-                lane.sources[uid], file = link.configs, Descriptor(os.memfd_create("stoker-sources"))
-                write_all(file, msgspec.msgpack.encode(link.configs), 0)
-                lane.channel.notify(messages.UseSources(uid), file)
-            ticket = _Ticket(lane)
+            lane.use_sources(uid, link.configs)
+            ticket = Ticket(lane)
             await lane.channel.call(messages.ReadSource(uid, stored, offset, length, ticket.number))
             return ticket
 
     async def read_peer(self, member: Member, request: Get) -> Payload | Absent:
         length = block_length(request.file.stored.size, request.block)
-        with self._least_busy(length, request.urgency) as lane, self._roster.watching(member):
+        with self._sharing_out(length, request.urgency) as lane, self._roster.watching(member):
             if not lane:
                 return await read_peer(self._roster.client, member, request)
-            ticket = _Ticket(lane)
+            ticket = Ticket(lane)
             reply = await lane.channel.call(messages.ReadPeer(member, request, ticket.number))
             return reply.message if isinstance(reply.message, Absent) else ticket
 
     @contextlib.contextmanager
-    def _least_busy(self, length: int, urgency: int) -> Iterator[_Lane | None]:
+    def _sharing_out(self, length: int, urgency: int) -> Iterator[LaneLink | None]:
         """None for this process. It has the deciding to do, which for small blocks is work enough; but a reader who
         waits is served fastest from here, where nothing queues."""
-        lane = min((each for each in self._lanes if not each.channel.closed.done()), key=_busy, default=None)
+        lane = self.least_busy()
         if urgency != Urgency.DEMAND and not self._needed.is_set() and (length < WORTH_A_THREAD or self._is_strained()):
             self._needed.set()
         shares = length >= WORTH_A_THREAD or urgency == Urgency.DEMAND
@@ -169,14 +133,15 @@ class Lanes:
             self._count(lane, -1)
 
     def _is_strained(self) -> bool:
-        """Large blocks are written in threads, so a lane repays its start only once receiving them fills this one."""
+        """Large blocks are written in threads, so a lane repays its start only once receiving them fills this one, and
+        only if there is a third core for it."""
         (then, used), now = self._clocks, time.monotonic()
-        if now - then < _STRAIN_SECONDS:
+        if now - then < _STRAIN_SECONDS or len(os.sched_getaffinity(0)) <= 2:
             return False
         self._clocks = now, time.thread_time()
         return self._clocks[1] - used > _STRAIN_SHARE * (now - then)
 
-    def _count(self, lane: _Lane | None, more: int) -> None:
+    def _count(self, lane: LaneLink | None, more: int) -> None:
         if lane:
             lane.busy += more
         else:
@@ -186,7 +151,7 @@ class Lanes:
         await self._needed.wait()
         while True:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            lane = _Lane(Channel(ours, messages.FromLane, self._answer_peer))
+            lane = LaneLink(Channel(ours, messages.FromLane, self._answer_peer))
             try:
                 with theirs:
                     arguments = [str(theirs.fileno()), self._tls_dir]
@@ -197,7 +162,7 @@ class Lanes:
             log.warning("one of the worker's processes ended; starting it again")
             await asyncio.sleep(_RESTART_SECONDS)
 
-    async def _use(self, lane: _Lane) -> None:
+    async def _use(self, lane: LaneLink) -> None:
         listener = [Descriptor(os.dup(self._listener.fileno()))] if self._listener else []
         await lane.channel.call(self._identity, *listener)
         lane.channel.notify(self._identity)  # it may have changed while the process started

@@ -71,7 +71,7 @@ class FirstReadPreload:
     async def _run(self, snapshot: Snapshot) -> None:
         await snapshot.sealed.wait()
         if destination := self._destination(snapshot):
-            preload = Preload(destination, snapshot.tree.walk, self._filler.processes)
+            preload = Preload(destination, snapshot.tree.walk, self._filler.processes, self._filler.bulk)
             await preload.load(self._permit)
             if preload.failures:
                 log.warning("preloading failed for %d files, first %s", preload.failures, preload.first_failure)

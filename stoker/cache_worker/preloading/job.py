@@ -64,7 +64,7 @@ class Job:
         status.counted, status.files, status.total_bytes, status.share_bytes = True, files, total, share.bytes
         if not self.config.metadata_only:
             await self._filler.cache.loaded()
-            self._preload = Preload(self._destination, selected, self._filler.processes)
+            self._preload = Preload(self._destination, selected, self._filler.processes, self._filler.bulk)
             await self._preload.load(self._keep_pace if self.config.bandwidth else None)
             self._checked = await self._preload.check()
         status.done = True

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from stoker.api.errors import CacheFull, StokerError, VersionGone
 from stoker.api.objects import File
+from stoker.cache_worker.filling.bulk import BATCH_FILES, Bulk
 from stoker.cache_worker.filling.gate import LIMITS, Urgency
 from stoker.cache_worker.pacing import paced
 from stoker.cache_worker.preloading.destinations import Destination
@@ -36,7 +37,7 @@ class Tally:
 
 
 class Preload:
-    def __init__(self, destination: Destination, files: Files, processes: int = 1) -> None:
+    def __init__(self, destination: Destination, files: Files, processes: int = 1, bulk: Bulk | None = None) -> None:
         self.cached = Tally()
         self.failures = 0
         self.first_failure = ""
@@ -44,30 +45,32 @@ class Preload:
         self._destination = destination
         self._files = files
         self._at_once = LIMITS[Urgency.PRELOAD].reads * processes
+        self._bulk = bulk
+        self._batch: list[File] = []
+        """Grows until its task starts, which is as soon as the pass has to wait for anything."""
+        self._in_flight = 0
+        self._landed = asyncio.Event()
         self._in_a_row = 0
         self._failed: set[bytes] = set()
 
     async def load(self, permit: Callable[[int], Awaitable[None]] | None = None) -> None:
         """One pass. `permit` is awaited with the size of each block before it is fetched."""
-        slots = asyncio.Semaphore(self._at_once)
         async with asyncio.TaskGroup() as loads:
             async for file in paced(self._files()):
                 if not file:
                     continue
                 self.cached.count(file, ())
-                async for block in paced(self._destination.blocks(file)):
+                for number, block in enumerate(self._destination.blocks(file)):
+                    if number:
+                        await asyncio.sleep(0)  # a large file can have very many
                     if self._destination.is_loaded(file, block):
                         self.cached.count(file, [block])
                     elif file.id not in self._failed:
                         if permit:
                             await permit(block_length(file.stored.size, block))
-                        await slots.acquire()
+                        await self._start(loads, file, block)
                         if self.stopped_by:
                             return
-                        loads.create_task(self._load(file, block)).add_done_callback(lambda _: slots.release())
-                        # One start for each turn of the loop: when the processor is the limit, more in flight would
-                        # only make each turn longer, and a reader's miss takes a dozen turns.
-                        await asyncio.sleep(0)
 
     async def check(self) -> Tally:
         found, files = Tally(), paced(self._files())
@@ -92,16 +95,53 @@ class Preload:
         await asyncio.gather(*(look() for _ in range(16)))
         return found
 
+    async def _start(self, loads: asyncio.TaskGroup, file: File, block: int) -> None:
+        bulk = self._bulk if self._bulk and self._bulk.takes(file) else None
+        # A batch begins only with room for all of it, or batches would get ever smaller.
+        while self._in_flight + (BATCH_FILES if bulk and not self._batch else 1) > self._at_once:
+            self._landed.clear()
+            await self._landed.wait()
+        if self.stopped_by:
+            return
+        self._in_flight += 1
+        if not bulk:
+            loads.create_task(self._load(file, block))
+        else:
+            if not self._batch:
+                loads.create_task(self._load_batch(bulk))
+            self._batch.append(file)
+        if not bulk or len(self._batch) == BATCH_FILES:
+            # One start for each turn of the loop: when the processor is the limit, more in flight would only make each
+            # turn longer, and a reader's miss takes a dozen turns.
+            await asyncio.sleep(0)
+
+    async def _load_batch(self, bulk: Bulk) -> None:
+        files, self._batch = self._batch, []
+        async with bulk.loading(files) as stored:
+            for file in stored:
+                self._loaded(file, 0)
+            self._land(len(stored))
+            done = {file.id for file in stored}
+            await asyncio.gather(*(self._load(file, 0) for file in files if file.id not in done))
+
     async def _load(self, file: File, block: int) -> None:
         try:
-            if not await self._destination.load(file, block):
+            if await self._destination.load(file, block):
+                self._loaded(file, block)
+            else:
                 self.stopped_by = CacheFull("the cache has no more room")
-                return
         except StokerError as error:
             self._fail(file, error)
-            return
+        finally:
+            self._land(1)
+
+    def _loaded(self, file: File, block: int) -> None:
         self._in_a_row = 0
         self.cached.count(file, [block])
+
+    def _land(self, count: int) -> None:
+        self._in_flight -= count
+        self._landed.set()
 
     def _fail(self, file: File, error: StokerError) -> None:
         if file.id not in self._failed:

@@ -29,7 +29,8 @@ class RequestedPreload:
             files, total = files + 1, total + file.stored.size
         progress.files, progress.total_bytes = files, total
         progress.spread = bool(filler.share.roster.others) and not fits_here(filler, files, total)
-        preload = Preload((Owners if progress.spread else ThisNode)(filler), lambda: tree.walk(path), filler.processes)
+        destination = (Owners if progress.spread else ThisNode)(filler)
+        preload = Preload(destination, lambda: tree.walk(path), filler.processes, filler.bulk)
         self._cached = preload.cached
         await preload.load()
         self._cached = checked = await preload.check()

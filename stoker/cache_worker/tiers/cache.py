@@ -9,15 +9,15 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stoker.api.objects import File
 from stoker.cache_worker.single_flight import SingleFlight
 from stoker.cache_worker.tiers.allotment import Allotment, Place
-from stoker.cache_worker.tiers.eviction import Standing
+from stoker.cache_worker.tiers.eviction import Standing, charge
 from stoker.cache_worker.tiers.payload import FilePart, Payload
-from stoker.cache_worker.tiers.shelf import Shelf, block_key
+from stoker.cache_worker.tiers.shelf import Shelf, WriteMany, block_key
 from stoker.cache_worker.tiers.tier import Tier
 from stoker.protocol.cache_files import BLOCK_SIZE, block_count, block_length, block_name, object_name
 from stoker.protocol.descriptor import Descriptor
@@ -186,6 +186,23 @@ class Cache:
 
         with self._tolerating_the_disk():
             await self._writing.do(key, write)
+
+    async def put_many(self, files: Sequence[File], write: WriteMany, is_wanted: Callable[[bytes], bool]) -> None:
+        """Small files, to be kept. Stores none if no one tier has room for all, or the disk fails."""
+        sizes = {file.id: file.stored.size for file in files}
+        total = sum(map(charge, sizes.values()))
+
+        def is_missing(object_id: bytes) -> bool:
+            return is_wanted(object_id) and not self._has(object_id)
+
+        async def write_all() -> None:
+            if place := self.space.place(total, Standing.KEPT, for_reader=False, pinned=False):
+                async with self.space.reserve(place, total) as granted:
+                    if granted:
+                        await self.shelves[place.tier].write_many(sizes, write, is_missing)
+
+        with self._tolerating_the_disk():
+            await self._writing.do(write, write_all)
 
     async def begin_whole(self, file: File, wanted: Standing) -> bool:
         """Whether a large object has a file that is being filled. That takes room for all of it from the start."""

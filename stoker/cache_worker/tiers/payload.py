@@ -76,6 +76,22 @@ def _write_and_sum(file: Descriptor, data: bytes | bytearray | memoryview, offse
     return crc32c(data)
 
 
+def _create(path: str) -> Descriptor:
+    return Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644))
+
+
+async def write_stamped(path: str, payload: Payload) -> None:
+    file = _create(path)
+    stamps.stamp(file.fd, stamps.checksum([await payload.write(file, 0)]))
+
+
+def write_files(contents: dict[str, Bytes]) -> None:
+    """Like `write_stamped`, for a thread that takes many small files at once."""
+    for path, payload in contents.items():
+        file = _create(path)
+        stamps.stamp(file.fd, stamps.checksum([_write_and_sum(file, payload.data, 0)]))
+
+
 async def in_memory(payload: Payload) -> Descriptor:
     file = Descriptor(os.memfd_create("stoker-block"))
     await payload.write(file, 0)

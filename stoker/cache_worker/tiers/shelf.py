@@ -9,8 +9,9 @@ import contextlib
 import errno
 import os
 import re
+import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,18 +20,20 @@ from stoker.cache_worker.pacing import paced
 from stoker.cache_worker.tiers import verifying
 from stoker.cache_worker.tiers.durability import Past
 from stoker.cache_worker.tiers.eviction import Ledger, Standing, Totals, charge
-from stoker.cache_worker.tiers.payload import Payload
+from stoker.cache_worker.tiers.payload import Payload, write_stamped
 from stoker.cache_worker.tiers.sparse import SUFFIX, SparseFile
 from stoker.cache_worker.tiers.unlinked import Unlinked
 from stoker.protocol import stamps
 from stoker.protocol.cache_files import OBJECTS, SNAPSHOTS, block_name, object_name
-from stoker.protocol.descriptor import Descriptor
 from stoker.protocol.process import spawn
 
 DIRECTORY_OVERHEAD = 96 * KIB
 _BYTES_PER_NAME = 48
 _FOLDERS = [f"{OBJECTS}/{digit:x}" for digit in range(16)]
 _FILE_NAME = re.compile(rf"([0-9a-f]{{32}})(?:\.(\d{{1,9}})|(\.\d+\.[0-9a-f]+\.{SUFFIX}))?")
+
+WriteMany = Callable[[dict[bytes, str]], Awaitable[None]]
+"""Makes a stamped file at each object's path."""
 
 
 def block_key(object_id: bytes, block: int) -> bytes:
@@ -115,15 +118,28 @@ class Shelf(Ledger):
         path = f"{self.directory}/{self.name(key)}"
         temporary = f"{path}.tmp"
         try:
-            file = Descriptor(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644))
-            stamps.stamp(file.fd, stamps.checksum([await payload.write(file, 0)]))
-            del file  # closed before it can be evicted, or it would count as held
+            await write_stamped(temporary, payload)
             os.rename(temporary, path)
         except BaseException:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
             raise
         self._enter(key, size, standing, None)
+
+    async def write_many(self, sizes: dict[bytes, int], write: WriteMany, is_wanted: Callable[[bytes], bool]) -> None:
+        """Whole objects, to be kept. `is_wanted` is asked after the writing, just before each gets its name."""
+        suffix = f".{secrets.token_hex(4)}.tmp"
+        temporaries = {key: f"{self.directory}/{object_name(key)}{suffix}" for key in sizes}
+        try:
+            await write(temporaries)
+            for key in filter(is_wanted, sizes):
+                os.rename(temporaries[key], temporaries[key].removesuffix(suffix))
+                del temporaries[key]
+                self._enter(key, sizes[key], Standing.KEPT, None)
+        finally:
+            for path in temporaries.values():
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
 
     def link(self, key: bytes, path: str, size: int, standing: Standing) -> None:
         stamps.stamp(path, stamps.PENDING)
