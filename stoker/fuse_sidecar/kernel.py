@@ -14,6 +14,8 @@ from stoker.protocol.keeper_messages import Connection
 
 MAJOR, MINOR = 7, 40
 MAX_READ = 1 << 20
+READ_AHEAD = 4 * MAX_READ
+"""With several reads waiting, a reader and the server work side by side instead of in turns."""
 MAX_WRITE = 1 << 16
 REQUEST_ROOM = 4096
 """What a request needs beside the bytes of a write."""
@@ -131,7 +133,7 @@ def answer_init(device: int, passthrough: bool, writable: bool = False, resend: 
     body = _INIT_OUT.pack(
         MAJOR,
         MINOR,
-        MAX_READ,
+        READ_AHEAD,
         agreed & 0xFFFFFFFF,
         _BACKGROUND_REQUESTS,
         _BACKGROUND_REQUESTS * 3 // 4,

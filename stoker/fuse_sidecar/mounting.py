@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.api.errors import StokerError
-from stoker.fuse_sidecar.kernel import MAX_READ
+from stoker.fuse_sidecar.kernel import READ_AHEAD
 from stoker.protocol.descriptor import Descriptor
 
 FS_TYPE = "fuse.stoker"
@@ -71,7 +71,7 @@ def widen_read_ahead(target: Path) -> None:
     """INIT can only narrow this mount's read-ahead. Widening it takes root and a writable /sys, and is optional."""
     if mount := mount_at(target):
         with contextlib.suppress(OSError):
-            Path("/sys/class/bdi", mount.device, "read_ahead_kb").write_text(str(MAX_READ // 1024))
+            Path("/sys/class/bdi", mount.device, "read_ahead_kb").write_text(str(READ_AHEAD // 1024))
 
 
 def bind_read_only(source: Path, target: Path) -> None:

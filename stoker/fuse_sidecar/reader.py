@@ -4,6 +4,7 @@ import asyncio
 import os
 from typing import NamedTuple
 
+from stoker.api.buffers import uncleared
 from stoker.api.errors import StokerError
 from stoker.fuse_sidecar.cache_view import CacheFile, CacheView
 from stoker.fuse_sidecar.meter import Meter
@@ -135,7 +136,7 @@ class Reader:
 
 async def _read_exactly(piece: Piece, within: int, count: int) -> bytes | bytearray:
     """Reads what is in the page cache at once; waiting for the disk would stall every other request."""
-    data = bytearray(count)
+    data = uncleared(count)
     try:
         if os.preadv(piece.file.fd, [data], piece.offset + within, os.RWF_NOWAIT) == count:
             return data

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 
 from yarl import URL
 
+from stoker.api.buffers import uncleared
 from stoker.api.errors import Unavailable
 
 _HEAD = 16 * 1024
@@ -84,7 +85,7 @@ class _Connection(asyncio.BufferedProtocol):
         if not is_expected or "transfer-encoding" in headers or len(early) > int(size):
             return self._finish(None)
         self.is_reusable = "close" not in headers.get("connection", "").lower()
-        self._begun = Reply(int(status), headers, bytearray(int(size)))
+        self._begun = Reply(int(status), headers, uncleared(int(size)))
         self._target, self._filled = memoryview(self._begun.body), len(early)
         self._target[: len(early)] = early
         return None

@@ -19,15 +19,18 @@ class Link:
 
 
 @pytest.mark.parametrize(
-    ("size", "urgency", "busy_share", "started"),
+    ("size", "urgency", "busy_share", "cores", "started"),
     [
-        (1000, Urgency.DEMAND, 1.0, 0),
-        (1000, Urgency.PRELOAD, 0.1, 1),
-        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.3, 0),
-        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.9, 1),
+        (1000, Urgency.DEMAND, 1.0, 4, 0),
+        (1000, Urgency.PRELOAD, 0.1, 2, 1),
+        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.3, 4, 0),
+        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.9, 4, 1),
+        (BLOCK_SIZE, Urgency.READ_AHEAD, 0.9, 2, 0),
     ],
 )
-async def test_a_further_process_starts_only_for_work_that_repays_it(monkeypatch, size, urgency, busy_share, started):
+async def test_a_further_process_starts_only_for_work_that_repays_it(
+    monkeypatch, size, urgency, busy_share, cores, started
+):
     children, now = [], 0
 
     async def run_child(*arguments):
@@ -36,6 +39,7 @@ async def test_a_further_process_starts_only_for_work_that_repays_it(monkeypatch
 
     clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: 100 + busy_share * now)
     monkeypatch.setattr(lanes, "time", clock)
+    monkeypatch.setattr(lanes.os, "sched_getaffinity", lambda _: set(range(cores)))
     monkeypatch.setattr(lanes, "run_child", run_child)
     worker = lanes.Lanes(None, None, None, "")
     worker.configure(WorkerConfig(runtime=RuntimeConfig(tiers=(), processes=2)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
+from stoker.api.buffers import uncleared
 from stoker.api.errors import PeerDown, Unavailable
 from stoker.protocol.cache_files import BLOCK_SIZE
 from stoker.protocol.channel import MAX_PACKET, Message
@@ -74,7 +75,7 @@ class Wire(asyncio.BufferedProtocol):
         elif self._frame or head + body > (MAX_PACKET + BLOCK_SIZE if self.trusted else _BEFORE_TRUST):
             self.close()
         elif head + body:
-            self._buffer = memoryview(bytearray(head + body))
+            self._buffer = memoryview(uncleared(head + body))
         elif self.trusted:
             self._silent = 0
 
