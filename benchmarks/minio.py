@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.machine import free_addresses
 from benchmarks.other_mounts import rclone_environment
 from benchmarks.programs import output_of, program
 from benchmarks.workers import wait_until
+from stoker.protocol.addresses import split_address
 
 BUCKET = "data"
 _KEY, _SECRET = "benchmark", "benchmark-secret"
@@ -34,16 +36,15 @@ class MinIO:
 @contextmanager
 def minio(scratch: Path) -> Iterator[MinIO]:
     program("rclone")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    store = MinIO("http://{}:{}".format(*address), scratch)
+    (address,) = free_addresses(1)
+    store = MinIO(f"http://{address}", scratch)
     settings = {"MINIO_ROOT_USER": _KEY, "MINIO_ROOT_PASSWORD": _SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    command = [program("minio"), "server", "--quiet", "--address", store.endpoint.removeprefix("http://"), "minio"]
+    command = [program("minio"), "server", "--quiet", "--address", address, "minio"]
     quiet = subprocess.DEVNULL
 
     def listens() -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex(address) == 0
+            return probe.connect_ex(split_address(address)) == 0
 
     with subprocess.Popen(
         command, cwd=scratch, env=store.environment() | settings, stdout=quiet, stderr=quiet

@@ -1,11 +1,11 @@
 """Runs `stoker serve`."""
 
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.failure import RunFailed
+from benchmarks.machine import free_addresses
 from benchmarks.programs import last_line
 from benchmarks.stoker_mount import Store, start_stoker, stop_stoker
 from benchmarks.workers import wait_until
@@ -13,8 +13,7 @@ from stoker.client.endpoint import Endpoint
 
 
 def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return "{}:{}".format(*free.getsockname())
+    return free_addresses(1)[0]
 
 
 @contextmanager

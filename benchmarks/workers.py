@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import socket
 import subprocess
 import tempfile
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.failure import RunFailed
 from benchmarks.generated import Collection
-from benchmarks.machine import scratch_folder
+from benchmarks.machine import free_addresses, scratch_folder
 from benchmarks.options import Options
 from benchmarks.programs import last_line
 from benchmarks.stoker_mount import StokerMount, kill_group, mounted, start_stoker, stop_stoker
@@ -58,7 +57,7 @@ class Workers:
         sizes = [(size, 1) for size in owners] + [(size, 0) for size in clients]
         added = [
             Node(Path(tempfile.mkdtemp(dir=self.scratch)), max(size, MIN_TIER_SIZE), weight, address)
-            for (size, weight), address in zip(sizes, _free_addresses(len(sizes)), strict=True)
+            for (size, weight), address in zip(sizes, free_addresses(len(sizes)), strict=True)
         ]
         self._nodes += added
         for node in self._nodes:
@@ -135,9 +134,3 @@ def wait_until(condition: Callable[[], bool], what: str, seconds: float = _TIMEO
         if time.monotonic() > deadline:
             raise RunFailed(f"waited {seconds} s for {what}")
         time.sleep(0.02)
-
-
-def _free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]

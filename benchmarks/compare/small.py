@@ -22,14 +22,9 @@ def run(options: Options) -> Result:
 
     def measure(turn: Turn) -> dict[str, Figure]:
         # s3fs-fuse asks the store on every open, so a few files give its rate.
-        count = (
-            options.peer_files // 20
-            if turn.who.startswith(S3FS)
-            else options.peer_files
-            if turn.who == RCLONE
-            else None
-        )
-        paths, passes = turn.paths(count and max(count, READERS)), 1 if turn.who.startswith(S3FS) else _PASSES
+        is_s3fs = turn.who.startswith(S3FS)
+        count = max(options.peer_files // (20 if is_s3fs else 1), READERS)
+        paths, passes = turn.paths(count if is_s3fs or turn.who == RCLONE else None), 1 if is_s3fs else _PASSES
         random.Random(0).shuffle(paths)
         turn.place.preload()
         with ThreadPoolExecutor(_WARMING_THREADS) as pool:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from stoker.api.errors import NotFound, StokerError, Unavailable
-from stoker.api.objects import File, LeftOut
+from stoker.api.objects import File
+from stoker.cache_worker import reporting
 from stoker.cache_worker.activity import Books
 from stoker.cache_worker.filling.filler import Filler
 from stoker.cache_worker.filling.lanes import Lanes
@@ -42,8 +43,6 @@ from stoker.protocol.worker_messages import LIVE
 
 log = logging.getLogger(__name__)
 
-_LEFT_OUT_SHOWN = 20
-_KEY_SHOWN = 400
 _NEWS_SECONDS = {True: 1, False: 5}
 """By whether the dataset is in use."""
 
@@ -146,9 +145,8 @@ class Dataset:
                     raise NotFound(f"{self.config.name} has no snapshot {wanted[:80]!r}: `stoker snapshots` lists them")
                 self._count_as_lost(wanted)
         snapshot = self.series.snapshots.get(wanted) or await self.leadership.choose(job)
-        if (
-            snapshot.id < wanted and snapshot.info.sealed
-        ):  # one that was lost is never replaced by an older one unchecked
+        # One that was lost is never replaced by an older one unchecked.
+        if snapshot.id < wanted and snapshot.info.sealed:
             snapshot = await self.leadership.choose(listed_after_ns=self._missed.setdefault(wanted, time.time_ns()))
         self.series.use(snapshot, job)
         snapshot.start()
@@ -204,15 +202,7 @@ class Dataset:
     def status(self, snapshot: Snapshot | None) -> DatasetStatus:
         config, filler = self.config, self.filler
         status = DatasetStatus(name=config.name, uid=config.uid, generation=config.generation or "")
-        status.fetches, status.fetched_bytes, status.peer_bytes = (
-            filler.fetches,
-            filler.fetched_bytes,
-            filler.peer_bytes,
-        )
-        status.damaged_files = sum(shelf.damaged for shelf in self.cache.shelves)
-        status.tier_bytes = [sum(shelf.charges) for shelf in self.cache.shelves]
-        status.evicted_files = sum(shelf.displaced_files for shelf in self.cache.shelves)
-        status.evicted_bytes = sum(shelf.displaced_bytes for shelf in self.cache.shelves)
+        reporting.of_cache(status, filler)
         status.store_requests = {**self.link.requests, "read": filler.fetches}
         self.desks.report(status)
         status.jobs = [job.status() for job in self._jobs.values()]
@@ -220,26 +210,12 @@ class Dataset:
         status.preloading |= not all(job.done for job in status.jobs)
         status.pinned_bytes = sum(mount.pinned_bytes for mount in self.mounts)
         status.live, status.lost_snapshots = config.consistency == "Live", list(self.series.lost)
-        status.refresh_problem, status.cache_full = self.leadership.refresh_problem, self.cache.is_full
-        if (
-            problem := self.link.problem
-            or filler.problem
-            or (snapshot.problem if snapshot else self.leadership.scan_problem)
-        ):
+        status.refresh_problem = self.leadership.refresh_problem
+        of_scan = snapshot.problem if snapshot else self.leadership.scan_problem
+        if problem := self.link.problem or filler.problem or of_scan:
             status.problem = Problem(reason=problem.reason, message=str(problem))
         if snapshot:
-            info, census = snapshot.info, self._upkeep.census(snapshot)
-            status.snapshot, status.sealed = snapshot.id, snapshot.sealed.is_set()
-            status.files, status.total_bytes = info.files, info.total_bytes
-            status.cached_files, status.cached_bytes, status.owned_bytes = (
-                census.files,
-                census.bytes,
-                census.owned_bytes,
-            )
-            if snapshot.is_here and snapshot.tree.summary.left_out:
-                status.left_out_count = snapshot.tree.summary.left_out
-                shown = snapshot.tree.left_out(_LEFT_OUT_SHOWN)
-                status.left_out = [LeftOut(item.key[:_KEY_SHOWN], item.reason) for item in shown]
+            reporting.of_snapshot(status, snapshot, self._upkeep.census(snapshot))
         return status
 
     def report(self) -> DatasetStatus:

@@ -3,35 +3,28 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any
 
-from stoker.api.errors import AccessDenied, BadInput, NotFound, StokerError
-from stoker.api.quantities import KIB
+from stoker.api.errors import AccessDenied, StokerError
 from stoker.cache_worker.dataset import Dataset
-from stoker.cache_worker.pacing import paced
+from stoker.cache_worker.diffs import Diffs
 from stoker.cache_worker.preloading.requested import RequestedPreload
 from stoker.cache_worker.snapshots.leadership import NOW
 from stoker.cache_worker.snapshots.live import LiveNames
 from stoker.cache_worker.snapshots.snapshot import Snapshot
-from stoker.catalog.diff import paired
 from stoker.protocol import attributes
 from stoker.protocol.channel import Parcel, expect
 from stoker.protocol.config import Member
 from stoker.protocol.peer_messages import Evictions, Free
-from stoker.protocol.status import Answer, Change, DiffPage, Freed, Refreshed, SnapshotEntry, SnapshotList
-from stoker.protocol.worker_messages import LIVE
+from stoker.protocol.status import Answer, Freed, Refreshed, SnapshotEntry, SnapshotList
 
 log = logging.getLogger(__name__)
 
 MAX_ERRANDS = 16
 LEASE_SECONDS = 3
-_DIFF_LEASE_SECONDS = 600
-"""Its reader may be paging through the output."""
 _QUICK_SECONDS = 0.05
-_PAGE_BYTES = 32 * KIB
-_PAGE_COMPARISONS = 50_000
 
 
 @dataclass
@@ -39,15 +32,6 @@ class _Errand:
     task: asyncio.Task[Answer]
     progress: Callable[[], Answer]
     polled: float = 0
-
-
-@dataclass
-class _Diff:
-    pages: AsyncIterator[DiffPage]
-    number: int = -1
-    page: DiffPage = field(default_factory=DiffPage)
-    polled: float = 0
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Errands:
@@ -59,7 +43,7 @@ class Errands:
         self._is_guest = is_guest
         self._names = names
         self._errands: dict[tuple[str, str], _Errand] = {}
-        self._diffs: dict[str, _Diff] = {}
+        self._diffs = Diffs(dataset, MAX_ERRANDS)
 
     @property
     def preloading(self) -> bool:
@@ -71,7 +55,7 @@ class Errands:
         if name == attributes.SNAPSHOTS:
             return await self._snapshots()
         if name.startswith(attributes.DIFF):
-            return await self._diff_page(path, name.removeprefix(attributes.DIFF))
+            return await self._diffs.page(path, name.removeprefix(attributes.DIFF))
         if name.startswith(attributes.PRELOAD):
             preload = RequestedPreload(self._dataset.filler)
             return await self._poll(path, name, lambda: self._preload(preload, path), preload.progress)
@@ -87,7 +71,7 @@ class Errands:
         now = time.monotonic()
         for key in [key for key, each in self._errands.items() if now - each.polled > self._lease]:
             self._errands.pop(key).task.cancel()
-        self._diffs = {token: each for token, each in self._diffs.items() if now - each.polled < _DIFF_LEASE_SECONDS}
+        self._diffs.tidy()
 
     def close(self) -> None:
         for errand in self._errands.values():
@@ -163,51 +147,3 @@ class Errands:
             for info in sorted(series.infos, key=lambda info: info.started_ns)
         ]
         return SnapshotList(done=True, snapshots=entries)
-
-    async def _diff_page(self, path: str, arguments: str) -> Answer:
-        try:
-            token, page, old, new = arguments.split(".")
-            number = int(page)
-        except ValueError:
-            raise BadInput("that is not a snapshot's id: `stoker snapshots` lists them") from None
-        if token not in self._diffs:
-            if number:
-                raise NotFound("the worker has forgotten the comparison: run the command again")
-            if len(self._diffs) == MAX_ERRANDS:
-                del self._diffs[next(iter(self._diffs))]
-            self._diffs[token] = _Diff(self._diff_pages(path, old, new))
-        diff = self._diffs[token]
-        diff.polled = time.monotonic()
-        async with diff.turn:
-            if number > diff.number:
-                diff.number = number
-                try:
-                    diff.page = await anext(diff.pages, DiffPage(done=True))
-                except StokerError as error:
-                    diff.page = DiffPage(done=True, problem=str(error))
-        return diff.page
-
-    async def _diff_pages(self, path: str, *wanted: str) -> AsyncIterator[DiffPage]:
-        """Each page comes within moments, with or without changes, as its reader cannot be interrupted."""
-        trees = []
-        for name in wanted:
-            if name in ("", LIVE):
-                name = (await self._dataset.leadership.choose()).id
-            snapshot = await self._dataset.names(name, "")
-            assert isinstance(snapshot, Snapshot)
-            while not snapshot.sealed.is_set() and not snapshot.problem:
-                await asyncio.sleep(_QUICK_SECONDS)
-                yield DiffPage()
-            trees.append(await snapshot.complete())
-        page, size, compared = DiffPage(), 0, 0
-        async for old, new in paced(paired(trees[0], trees[1], path)):
-            if (file := new or old) and not (old and new and old.id == new.id):
-                sizes = (each.stored.size if each else None for each in (old, new))
-                page.changes.append(Change(path=file.stored.key, old_size=next(sizes), new_size=next(sizes)))
-                size += len(ascii(file.stored.key)) * 3 // 2 + 80
-            compared += 1
-            if size > _PAGE_BYTES or compared == _PAGE_COMPARISONS:
-                yield page
-                page, size, compared = DiffPage(), 0, 0
-        page.done = True
-        yield page

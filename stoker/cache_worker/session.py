@@ -127,11 +127,8 @@ class Session:
     async def _attach(self, attach: messages.Attach) -> messages.Attached:
         _check_protocol(attach.protocol)
         dataset = self._find_dataset(attach.dataset)
-        self.dataset, self.names, self.job = (
-            dataset,
-            await dataset.names(attach.snapshot, attach.job, attach.resumes),
-            attach.job,
-        )
+        self.names = await dataset.names(attach.snapshot, attach.job, attach.resumes)
+        self.dataset, self.job = dataset, attach.job
         self.asked_for, self.reader = attach.dataset, attach.reader
         config, is_guest = dataset.config, attach.dataset != dataset.config.name
         # Also once no source is writable any more, so that a mount from before can still read.

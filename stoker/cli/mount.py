@@ -88,16 +88,7 @@ def mount(
         engine.value, allow_other, passthrough, drain_seconds, resend, parse_duration(deadline), metrics or ""
     )
     if worker:
-        if (
-            cache_dir
-            or cache_size
-            or processes
-            or refresh
-            or write_back
-            or metrics
-            or fetch is Unit.ranges
-            or not preload
-        ):
+        if any((cache_dir, cache_size, processes, refresh, write_back, metrics, fetch is Unit.ranges, not preload)):
             raise BadInput("with --worker, the options for caching, fetching and metrics are set in the worker's file")
         local = LocalMount(
             resolved(worker), Attach(dataset=source.strip(), snapshot=shown, mount=mount_id), target, options

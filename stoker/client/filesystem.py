@@ -180,7 +180,8 @@ class StokerFileSystem(AsyncFileSystem):  # type: ignore[misc]
         def copy() -> None:
             (source, _, old), (target, _, new) = self._locate(path1), self._locate(path2)
             if self.isdir(path1):
-                target.put(f"{new}/", b"") if new else None
+                if new:
+                    target.put(f"{new}/", b"")
             elif source == target:
                 target.copy(old, new)
             else:

@@ -19,6 +19,7 @@ FS_TYPE = "fuse.stoker"
 _DEVICE = "/dev/fuse"
 _READ_ONLY, _NOSUID_NODEV, _REMOUNT, _NOATIME, _BIND = 1, 6, 32, 1024, 4096
 _DETACH, _NOFOLLOW = 2, 8
+_NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -97,10 +98,7 @@ def unmount(path: Path) -> None:
     if os.geteuid():
         if is_mounted(path):
             _fusermount("-u", "-z", "--", str(path))
-    elif _libc.umount2(os.fsencode(path), _DETACH | _NOFOLLOW) and ctypes.get_errno() not in (
-        errno.EINVAL,
-        errno.ENOENT,
-    ):
+    elif _libc.umount2(os.fsencode(path), _DETACH | _NOFOLLOW) and ctypes.get_errno() not in _NOT_MOUNTED:
         _checked(-1, f"unmount {path}")
 
 

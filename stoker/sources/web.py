@@ -31,10 +31,8 @@ def connect(settings: Settings) -> tuple[Store, str]:
         origin = str(url.origin())
     except ValueError:
         raise BadInput(f"expected {settings.scheme}://HOST[:PORT]/PATH") from None
-    user, password = (
-        url.user or settings.credentials.get("username"),
-        url.password or settings.credentials.get("password"),
-    )
+    user = url.user or settings.credentials.get("username")
+    password = url.password or settings.credentials.get("password")
     headers = {}
     if "token" in settings.credentials:
         headers["authorization"] = f"Bearer {settings.get('token')}"

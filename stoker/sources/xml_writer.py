@@ -72,9 +72,8 @@ class XmlWriter(StoreWriter):
 
     async def copy_part(self, upload: Upload, part: Part, source: StoredObject) -> str:
         span = {"x-amz-copy-source-range": f"bytes={part.offset}-{part.offset + part.length - 1}"}
-        if not (
-            answer := await self._send("PUT", upload.key, _of_part(upload, part), self._copying(source) | span, b"")
-        ):
+        answer = await self._send("PUT", upload.key, _of_part(upload, part), self._copying(source) | span, b"")
+        if not answer:
             raise gone(source)
         return _text(answer, "CopyPartResult", "ETag")
 

@@ -53,9 +53,8 @@ class Replication:
         if not roster.answers(member):  # its return sets off a handover
             return False
         try:
-            return (await roster.call(member, Keep(self._uid, file, block, holder=roster.me.name))).message == Kept(
-                True
-            )
+            reply = await roster.call(member, Keep(self._uid, file, block, holder=roster.me.name))
+            return reply.message == Kept(True)
         except StokerError:
             self.missed += 1
             return False

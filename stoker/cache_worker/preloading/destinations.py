@@ -86,9 +86,8 @@ class Owners:
         filler = self._filler
         for member in filler.share.route(file, block):
             try:
-                return (
-                    await filler.share.roster.call(member, Keep(filler.uid, file, block, fill=fill))
-                ).message == Kept(True)
+                reply = await filler.share.roster.call(member, Keep(filler.uid, file, block, fill=fill))
+                return reply.message == Kept(True)
             except (PeerDown, Unavailable):
                 continue
         if fill:

@@ -97,7 +97,10 @@ class Body:
             async for piece in self._chunks() if payload in _STREAMED else self._exactly(self.size):
                 if (received := received + len(piece)) > self.size:
                     break
-                digest(piece) if len(piece) < WORTH_A_THREAD else await asyncio.to_thread(digest, piece)
+                if len(piece) < WORTH_A_THREAD:
+                    digest(piece)
+                else:
+                    await asyncio.to_thread(digest, piece)
                 yield piece
         except TimeoutError:
             raise S3Error(400, "RequestTimeout", f"no more of the body came for {SILENCE_SECONDS} s") from None

@@ -74,11 +74,8 @@ class Call:
         """A directory is an empty object under its name and a slash."""
         names, path = await self.names(), key.removesuffix("/")
         if is_path(path):
-            with (
-                contextlib.nullcontext()
-                if isinstance(names, Snapshot) and names.sealed.is_set()
-                else self.waiting("names")
-            ):
+            is_at_hand = isinstance(names, Snapshot) and names.sealed.is_set()
+            with contextlib.nullcontext() if is_at_hand else self.waiting("names"):
                 if found := await (self._in_store(key) if self._asks_the_store(names) else _in_tree(names, key)):
                     return found
         raise S3Error(404, "NoSuchKey", f"there is no key {key!r}")
@@ -89,6 +86,10 @@ class Call:
         if self.dataset.config.writable and not self.snapshot and _OF_S3.fullmatch(own := own_version(file.stored)):
             return f'"{own}"'
         return opaque_etag(file.id)
+
+    def expect_a_file(self) -> None:
+        if self.key.endswith("/"):
+            raise invalid("a key that ends in / is a directory, and cannot hold bytes")
 
     async def writer(self, key: str) -> Writer:
         config = self.dataset.config

@@ -26,8 +26,7 @@ _MD5 = re.compile(r"[0-9a-fA-F]{32}")
 
 async def begin_upload(call: Call) -> web.Response:
     writer, details = await call.writer(call.key), details_of(call)
-    if call.key.endswith("/"):
-        raise invalid("a key that ends in / is a directory, and cannot hold bytes")
+    call.expect_a_file()
     with call.waiting("writes"):
         upload = await writer.begin(call.key, details)
     facts = msgspec.msgpack.encode((_ID_FORMAT, upload.id, details))

@@ -12,7 +12,7 @@ from stoker.api.objects import Details, File, StoredObject
 from stoker.api.quantities import GIB
 from stoker.cache_worker.s3.bodies import MAX_DOCUMENT, Body
 from stoker.cache_worker.s3.call import Call
-from stoker.cache_worker.s3.documents import S3Error, document, group, invalid, iso_time, parse, tag, translated
+from stoker.cache_worker.s3.documents import S3Error, document, group, iso_time, parse, tag, translated
 from stoker.cache_worker.s3.reading import is_wanted, parts
 from stoker.cache_worker.s3.spool import spooled
 from stoker.cache_worker.writing.nodes import file_of
@@ -32,8 +32,8 @@ async def put_object(call: Call) -> web.Response:
     if COPY_SOURCE in call.request.headers:
         return await _copy(call, writer, details)
     body = Body(call, MAX_BODY)
-    if body.size and call.key.endswith("/"):
-        raise invalid("a key that ends in / is a directory, and cannot hold bytes")
+    if body.size:
+        call.expect_a_file()
     return web.Response(headers={"ETag": call.etag(await _put(call, writer, body.size, body.pieces(), details))})
 
 
@@ -102,8 +102,8 @@ async def _copy(call: Call, writer: Writer, given: Details) -> web.Response:
     source, kept = await copy_source(call)
     details = given if call.request.headers.get("x-amz-metadata-directive") == "REPLACE" else kept
     stored = source.stored
-    if stored.size and call.key.endswith("/"):
-        raise invalid("a key that ends in / is a directory, and cannot hold bytes")
+    if stored.size:
+        call.expect_a_file()
     if stored.size and stored.version.startswith(writer.tag) and stored.key.startswith(writer.prefix):
         with call.waiting("writes"):
             file = written(call, await writer.copy(stored, call.key, details))

@@ -56,10 +56,8 @@ class LiveNames:
             if listing and listing.asked >= since:
                 return self._entry(prefix, name, listing.objects[name]) if name in listing.objects else None
             self._lookups[prefix] += 1
-            if (
-                self._lookups[prefix]
-                > _LOOKUPS_BEFORE_LISTING + (len(listing.names) if listing else 0) // _NAMES_PER_LOOKUP
-            ):
+            names = len(listing.names) if listing else 0
+            if self._lookups[prefix] > _LOOKUPS_BEFORE_LISTING + names // _NAMES_PER_LOOKUP:
                 await self._list(prefix)
             else:
                 await self._asking.do(path, lambda: self._find(path))
@@ -129,10 +127,8 @@ class LiveNames:
                         objects.setdefault(stored.key[len(prefix) :], stored)
                     objects.update((below[len(prefix) : -1], None) for below in page.prefixes)
             objects = {name: stored for name, stored in objects.items() if not objection(prefix, name)}
-            self._listings[prefix], self._last_read[prefix] = (
-                _Listing(asked, sorted(objects), objects),
-                time.monotonic(),
-            )
+            self._listings[prefix] = _Listing(asked, sorted(objects), objects)
+            self._last_read[prefix] = time.monotonic()
             del self._lookups[prefix]
 
         await self._asking.do((prefix,), read)

@@ -142,9 +142,8 @@ class Drafts:
         else:
             await draft.fill(0, draft.size)
         async with self._turns.shared(), node.naming:
-            if record.place != Place.NAMED or (
-                sending and (self._sendings.get(node) is not sending or not sending.is_current)
-            ):
+            is_overtaken = sending and (self._sendings.get(node) is not sending or not sending.is_current)
+            if is_overtaken or record.place != Place.NAMED:
                 return
             if sending:
                 stored = await sending.complete(tags)

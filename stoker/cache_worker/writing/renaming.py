@@ -39,9 +39,8 @@ class Renaming:
     async def rename(self, request: Rename) -> None:
         parent, new_parent = self._nodes[request.parent], self._nodes[request.new_parent]
         done = self._nodes.at(path_in(new_parent, request.new_name))
-        node = (
-            done if done and done.record.request == request.request else self._nodes.at(path_in(parent, request.name))
-        )
+        is_repeated = done and done.record.request == request.request
+        node = done if is_repeated else self._nodes.at(path_in(parent, request.name))
         if not node:
             raise Refusal(errno.ESTALE)
         async with self._turns.alone() if node.is_directory else self._turns.shared():

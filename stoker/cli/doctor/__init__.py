@@ -25,10 +25,10 @@ def doctor(
     if target is not None:
         name = target.strip().removeprefix("pod/").removeprefix("pods/")
         checks = machine.of_mount(Path(target)) if local or scope.is_path(target) else pod.check(scope.kubectl, name)
+    elif not local and (scope.insists or scope.has_cluster()):
+        checks = cluster.check(scope.kubectl)
     else:
-        checks = (
-            cluster.check(scope.kubectl) if not local and (scope.insists or scope.has_cluster()) else machine.check()
-        )
+        checks = machine.check()
     findings = []
     for finding in checks:
         findings.append(finding)

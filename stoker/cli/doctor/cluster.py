@@ -118,10 +118,8 @@ def of_dataset(dataset: Manifest, report: DatasetReport) -> Iterator[Finding]:
         )
     size = dataset.get("status", {}).get("totalBytes", 0)
     if report.nodes and "CacheFull" not in holding:
-        is_short, sizes = (
-            size > room(report),
-            f"{name} has {format_size(size)}, and its caches {format_size(room(report))}",
-        )
+        is_short = size > room(report)
+        sizes = f"{name} has {format_size(size)}, and its caches {format_size(room(report))}"
         yield Finding("warning" if is_short else "ok", "cache space", sizes, _WARNINGS["CacheFull"][1] * is_short)
 
 
@@ -151,11 +149,8 @@ def _of_runtimes(kubectl: Kubectl) -> Iterator[Finding]:
             "problem", "workers", "there is no CacheRuntime", "apply one, or set the chart's defaultRuntime.enabled"
         )
     for runtime in runtimes:
-        name, status, ready = (
-            runtime["metadata"]["name"],
-            runtime.get("status", {}),
-            conditions(runtime).get("Ready", {}),
-        )
+        name, status = runtime["metadata"]["name"], runtime.get("status", {})
+        ready = conditions(runtime).get("Ready", {})
         if ready.get("status") == "True":
             yield Finding("ok", "cache space", f"runtime {name} uses {status['used']} of {status['capacity']}")
         else:
