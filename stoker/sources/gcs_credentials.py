@@ -19,16 +19,17 @@ _FIELDS = {
 
 
 def authorization(settings: Settings) -> Renewing[str]:
+    access = "read_write" if settings.writable else "read_only"
     names = [name for name in settings.credentials if name in _KEY_NAMES or name.endswith(".json")]
     if names:
-        return _through_gcsfs(_parse_key(settings, names[0]))
+        return _through_gcsfs(_parse_key(settings, names[0]), access)
     settings.expect_credentials(*_KEY_NAMES, "key.json", "GOOGLE_OAUTH_ACCESS_TOKEN")
     if token := settings.get("GOOGLE_OAUTH_ACCESS_TOKEN"):
         return Renewing.fixed(f"Bearer {token}")
     if not settings.own_identity or settings.flag("GS_NO_SIGN_REQUEST"):
         return Renewing.fixed(None)
     # Left to search, gcsfs would pass over a broken key file in silence.
-    return _through_gcsfs("google_default" if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") else None)
+    return _through_gcsfs("google_default" if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") else None, access)
 
 
 def _parse_key(settings: Settings, name: str) -> dict[str, str]:
@@ -41,7 +42,7 @@ def _parse_key(settings: Settings, name: str) -> dict[str, str]:
     return {**key, "token_uri": given.get("token_uri", TOKEN_URI) if settings.trusted else TOKEN_URI}
 
 
-def _through_gcsfs(token: dict[str, str] | str | None) -> Renewing[str]:
+def _through_gcsfs(token: dict[str, str] | str | None, access: str) -> Renewing[str]:
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")  # or gcsfs probes the metadata server whatever the token
     from gcsfs.core import GCSFileSystem  # gcsfs.GCSFileSystem is an experimental subclass
     from google.auth.exceptions import TransportError
@@ -53,7 +54,7 @@ def _through_gcsfs(token: dict[str, str] | str | None) -> Renewing[str]:
         headers: dict[str, str] = {}
         try:
             if afresh or credentials is None:
-                options = {"project": "", "access": "read_only", "asynchronous": True, "skip_instance_cache": True}
+                options = {"project": "", "access": access, "asynchronous": True, "skip_instance_cache": True}
                 credentials = GCSFileSystem(token=token, **options).credentials
             credentials.apply(headers)
         except Exception as error:  # gcsfs lets the errors of four libraries through

@@ -29,6 +29,7 @@ class Settings:
     within: str | None = None
     secrets: set[str] = field(default_factory=set)
     """Values to blank out of messages. Stores add those they derive."""
+    writable: bool = False
 
     @classmethod
     def parse(cls, config: SourceConfig) -> "Settings":
@@ -42,7 +43,8 @@ class Settings:
         endpoint, hosts = (config.endpoint or "").strip(), None if config.hosts is None else Hosts(config.hosts)
         # An endpoint is sent the token, so it must be one that the administrator has named.
         own_identity = config.trusted or (config.node_identity and (not endpoint or hosts is not None))
-        return cls(scheme, rest, endpoint, credentials, config.trusted, own_identity, hosts, config.within, secrets)
+        rights = config.trusted, own_identity, hosts, config.within
+        return cls(scheme, rest, endpoint, credentials, *rights, secrets, config.writable)
 
     def get(self, *names: str) -> str:
         """The first of these settings that is given: in the credentials or, if allowed, in the environment."""

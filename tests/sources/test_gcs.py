@@ -3,6 +3,7 @@ import json
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from google.auth import jwt
 
 from stoker.api.errors import AccessDenied
 from stoker.api.source_config import SourceConfig
@@ -33,6 +34,13 @@ async def test_a_trusted_source_uses_the_environment_and_renews_a_refused_token(
     store.token = "next"
     assert await content(source, "a") == b"x"
     assert store.count("TOKEN") == 2
+
+
+@pytest.mark.parametrize(("writable", "access"), [(False, "read_only"), (True, "read_write")])
+async def test_a_token_may_write_only_for_a_writable_source(store, connect, key, writable, access):
+    await connect(store.config(credentials={"key.json": json.dumps(key)}, trusted=True, writable=writable))
+    (grant,) = store.grants
+    assert jwt.decode(grant["assertion"], verify=False)["scope"].endswith(f"/devstorage.{access}")
 
 
 async def test_an_untrusted_key_cannot_choose_its_token_server(store, connect, key, monkeypatch):

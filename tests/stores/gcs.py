@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
 
@@ -20,7 +20,7 @@ class FakeGCS(FakeStore):
     def __init__(self, *, public=False, **options):
         super().__init__(**options)
         self.public = public
-        self.token = TOKEN
+        self.token, self.grants = TOKEN, []
 
     def config(self, root="", **changes):
         defaults = {"endpoint": self.endpoint, "credentials": {"GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN}}
@@ -36,6 +36,7 @@ class FakeGCS(FakeStore):
 
     def answer(self, http, request):
         if request.op == "TOKEN":
+            self.grants.append(dict(parse_qsl(request.body.decode())))
             return web.json_response({"access_token": self.token, "expires_in": 3600})
         if request.headers.get("authorization") != f"Bearer {self.token}" and not self.public:
             return self.error(401, "Invalid Credentials")
