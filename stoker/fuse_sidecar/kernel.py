@@ -108,7 +108,8 @@ _INIT_IN = Struct("<IIIII")  # major, minor, read-ahead, flags, more flags
 _INIT_OUT = Struct("<IIIIHHIIHHII24x")
 _BACKING_MAP = Struct("<i12x")
 _BACKING_OPEN, _BACKING_CLOSE = 0x4010E501, 0x4004E502
-_NOTIFY_RESEND, _NOTIFY_PRUNE = 7, 9
+_NOTIFY_INVAL_INODE, _NOTIFY_RESEND, _NOTIFY_PRUNE = 2, 7, 9
+_INVAL_INODE_OUT = Struct("<Qqq")  # node id, offset, length
 _PRUNE_OUT = Struct("<I12x")  # how many node ids follow
 _OF_AN_INTERRUPT = 1
 """Set in `unique` since FUSE 7.28."""
@@ -181,6 +182,13 @@ def prune(device: int, node_ids: Sequence[int]) -> None:
     body = _PRUNE_OUT.pack(len(node_ids)) + array("Q", node_ids).tobytes()
     with contextlib.suppress(OSError):
         os.write(device, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_PRUNE, 0) + body)
+
+
+def drop_pages(device: int, node_id: int, offset: int, length: int) -> None:
+    """Only for a node that nobody has open: the kernel would wait for its reads, which the caller has to answer."""
+    body = _INVAL_INODE_OUT.pack(node_id, offset, length)
+    with contextlib.suppress(OSError):  # the node is forgotten already
+        os.write(device, OUT_HEADER.pack(OUT_HEADER.size + len(body), _NOTIFY_INVAL_INODE, 0) + body)
 
 
 def may_register(device: int) -> bool:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable
 
 from stoker.api.errors import Refusal
+from stoker.fuse_sidecar import kernel
 from stoker.fuse_sidecar.cache_view import CacheView
 from stoker.fuse_sidecar.handles import Handles
 from stoker.fuse_sidecar.keeper_link import KeeperLink
@@ -20,9 +21,12 @@ from stoker.fuse_sidecar.worker_link import WorkerLink
 from stoker.protocol import worker_messages as messages
 from stoker.protocol.cache_files import BLOCK_SIZE, object_name
 from stoker.protocol.descriptor import Descriptor
+from stoker.protocol.process import spawn
 
 _REPORT_SECONDS = {False: 1, True: 0.02}
 """By whether a window follows the readers."""
+_DROP_AT_ONCE = 4 * BLOCK_SIZE
+"""Every other request waits meanwhile."""
 
 
 class OpenFiles:
@@ -72,7 +76,9 @@ class OpenFiles:
             if self.followed:
                 self._tell(self._closed, node_id)
             if not backing_id:
-                self._readers.pop(node_id, None)
+                reader = self._readers.pop(node_id, None)
+                if reader and self._keeper.connection.passthrough and reader.has_become_whole():
+                    spawn(self._drop_pages(node_id, self._nodes.size(node_id)))
             elif backing_id != self._nodes.backing(node_id):
                 self._keeper.release(backing_id)
 
@@ -92,6 +98,14 @@ class OpenFiles:
                 if not opened or opened.backing_id != backing_id:
                     unused.append(backing_id)
         self._keeper.release(*unused)
+
+    async def _drop_pages(self, node_id: int, size: int) -> None:
+        """The next open has passthrough, so the mount's copy of the file would only crowd the cache's out of memory."""
+        for offset in range(0, size, _DROP_AT_ONCE):
+            if node_id in self._handles.open_nodes:
+                return
+            kernel.drop_pages(self._keeper.device.fd, node_id, offset, _DROP_AT_ONCE)
+            await asyncio.sleep(0)
 
     def _hit(self, node_id: int) -> None:
         self._meter.hits += 1

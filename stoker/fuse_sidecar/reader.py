@@ -35,6 +35,7 @@ class Reader:
         self._fetching: dict[int, asyncio.Future[Piece]] = {}
         self.drop()
         self.whole: Descriptor | None = whole
+        self._began_cold = not whole
 
     def drop(self) -> None:
         """Let go of every cache file, so that evicting them frees their space."""
@@ -42,6 +43,10 @@ class Reader:
         self._blocks: dict[int, Piece] = {}
         self._sparse: tuple[str, Descriptor] | None = None
         self._sparse_blocks: set[int] = set()
+
+    def has_become_whole(self) -> bool:
+        """Whether the file was opened before it was cached, and now is."""
+        return self._began_cold and bool(self.whole or self._cache.open(object_name(self.id), self._node.size))
 
     async def read(self, offset: int, length: int) -> bytes | bytearray:
         end = min(offset + length, self._node.size)

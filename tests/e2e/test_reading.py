@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.mounts import MIB, data, fill, needs_6_9, needs_root
+from tests.e2e.mounts import MIB, data, fill, needs_6_9, needs_root, stoker
 from tests.polling import until
 from tests.stores.minio import MinIO
 
@@ -219,6 +219,32 @@ def test_a_file_opened_cold_and_then_warm_keeps_one_io_mode(mount, s3):
         assert folder.status()["passthroughOpens"] == 0
     until(lambda: (folder / "large").read_bytes() == content and folder.status()["passthroughOpens"])
     assert folder.status()["passthrough"]
+
+
+@needs_root
+@needs_6_9
+@pytest.mark.parametrize(("options", "is_kept"), [([], False), (["--no-passthrough"], True)])
+def test_the_mount_keeps_the_pages_of_a_cold_read_only_if_a_later_one_can_use_them(mount, s3, options, is_kept):
+    s3.put("large", content := data(7, 9 * MIB))
+    folder = mount(*options)
+    with open(folder / "large", "rb") as file:
+        assert file.read() == content
+        until(folder.cache_files)
+    assert stoker("free", folder.path).returncode == 0
+    s3.requests.clear()
+    assert (folder / "large").read_bytes() == content
+    assert (s3.count("GET") < 3) == is_kept
+
+
+def test_files_are_reopened_while_their_pages_are_dropped(mount, s3):
+    files = fill(s3, 4, 34 * MIB)
+    folder = mount()
+
+    def read_twice(key):
+        return all((folder / key).read_bytes() == files[key] for _ in range(2))
+
+    with ThreadPoolExecutor(3) as readers:
+        assert all(readers.map(read_twice, sorted([*files, *files]), timeout=60))
 
 
 def test_advice_to_read_ahead_changes_no_bytes(mount, s3, engine):
