@@ -48,3 +48,19 @@ async def test_a_further_process_starts_only_for_work_that_repays_it(
         await asyncio.sleep(0)
     await worker.close()
     assert len(children) == started
+
+
+@pytest.mark.parametrize(("cores", "width"), [(2, 1), (4, 2)])
+async def test_a_process_that_has_no_core_adds_to_the_reads_in_flight_only_once_it_runs(monkeypatch, cores, width):
+    monkeypatch.setattr(lanes.os, "sched_getaffinity", lambda _: set(range(cores)))
+    worker = lanes.Lanes(None, None, None, "")
+    worker.configure(WorkerConfig(runtime=RuntimeConfig(tiers=(), processes=2)))
+    try:
+        assert worker.source_gate.width == width
+        await worker.read_source("data", Link(), StoredObject("key", 1000, "1", 0), 0, Urgency.PRELOAD)
+        async with asyncio.timeout(30):
+            while not worker.is_started:
+                await asyncio.sleep(0.02)
+        assert worker.source_gate.width == 2
+    finally:
+        await worker.close()

@@ -55,7 +55,7 @@ class Filler:
 
     @property
     def processes(self) -> int:
-        return self._lanes.source_gate.width
+        return self._lanes.processes
 
     async def get(self, file: File, block: int, urgency: Urgency, gather: bool = True) -> Found:
         """With `gather`, a large object that fits this node also comes together in one file, for passthrough."""

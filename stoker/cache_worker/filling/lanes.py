@@ -38,6 +38,11 @@ _RESTART_SECONDS = 0.5
 _STRAIN_SECONDS, _STRAIN_SHARE = 0.5, 0.7
 
 
+def _has_spare_core() -> bool:
+    """Beside one for the first process, and one for the server and its readers."""
+    return len(os.sched_getaffinity(0)) > 2
+
+
 async def read_peer(client: PeerClient, member: Member, request: Get) -> Bytes | Absent:
     message, body = await client.call(member, request, PATIENCE_SECONDS)
     if isinstance(message, Absent):
@@ -51,6 +56,8 @@ class Lanes:
     """A call that was with a lane when it died raises `Disconnected`, and can be repeated at once."""
 
     def __init__(self, roster: Roster, answer_peer: Handler, listener: socket.socket | None, tls_dir: str) -> None:
+        self.processes = 1
+        """As configured, whether or not they run yet."""
         self.source_gate = Gate()
         self.peer_gate = Gate()
         """Apart from the source's: two workers with full gates would otherwise wait for each other."""
@@ -78,7 +85,8 @@ class Lanes:
         return min(alive, key=attrgetter("busy"), default=None)
 
     def configure(self, config: WorkerConfig) -> None:
-        processes = self.source_gate.width = self.peer_gate.width = config.runtime.processes
+        processes = self.processes = config.runtime.processes
+        self._fit_gates()
         self._identity = messages.Identify(config.name, config.runtime.secret)
         while len(self._keepers) < processes - 1:
             self._keepers.append(spawn(self._keep_one()))
@@ -134,12 +142,16 @@ class Lanes:
 
     def _is_strained(self) -> bool:
         """Large blocks are written in threads, so a lane repays its start only once receiving them fills this one, and
-        only if there is a third core for it."""
+        only if there is a core for it."""
         (then, used), now = self._clocks, time.monotonic()
-        if now - then < _STRAIN_SECONDS or len(os.sched_getaffinity(0)) <= 2:
+        if now - then < _STRAIN_SECONDS or not _has_spare_core():
             return False
         self._clocks = now, time.thread_time()
         return self._clocks[1] - used > _STRAIN_SHARE * (now - then)
+
+    def _fit_gates(self) -> None:
+        """Short of cores, a lane's share of the blocks would only queue in this process, and slow it by a sixth."""
+        self.source_gate.width = self.peer_gate.width = self.processes if self._lanes or _has_spare_core() else 1
 
     def _count(self, lane: LaneLink | None, more: int) -> None:
         if lane:
@@ -167,6 +179,7 @@ class Lanes:
         await lane.channel.call(self._identity, *listener)
         lane.channel.notify(self._identity)  # it may have changed while the process started
         self._lanes.append(lane)
+        self._fit_gates()
         try:
             await asyncio.shield(lane.channel.closed)
         finally:
