@@ -125,7 +125,8 @@ def test_modes_times_links_and_empty_directories_are_there_for_the_next_mount(mo
     tree.with_name("latest").symlink_to("run")
     subprocess.run(["cp", "-a", tree.parent, mount(*writing).path], check=True, timeout=60)
     copy = mount(*writing) / "tree"
-    assert subprocess.run([copy / "latest"], capture_output=True, timeout=30).stdout == b"ran\n"
+    # Debian's Python holds the GIL until its child's exec returns, which would stop the store's thread.
+    assert subprocess.run(["env", copy / "latest"], capture_output=True, timeout=30).stdout == b"ran\n"
     assert [each.is_symlink() for each in os.scandir(copy)] == [False, True, False]
     for name in ("run", "empty", "latest"):
         ours, theirs = (copy / name).lstat(), tree.with_name(name).lstat()
